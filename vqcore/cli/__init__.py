@@ -11,7 +11,7 @@ import torch
 import typer
 
 import vqcore
-from vqcore.cli import dialogue, sentences
+from vqcore.cli import dialogue, reproduce, sentences
 from vqcore.cli.bench import bench
 from vqcore.cli.output import Json, print_figures, printable
 from vqcore.errors import UserError
@@ -27,6 +27,7 @@ app = typer.Typer(
 )
 app.add_typer(sentences.app, name="sentences")
 app.add_typer(dialogue.app, name="dialogue")
+app.add_typer(reproduce.app, name="reproduce")
 app.command()(bench)
 
 

@@ -58,12 +58,16 @@ def evaluate(
     run: Run,
     data: Annotated[str | None, typer.Option(help="Text to use instead of the run's own.")] = None,
     split: Split = "test",
+    samples: Annotated[
+        int, typer.Option(help="More code sequences for each sentence, for tighter bounds.")
+    ] = 0,
     as_json: Json = False,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
 ) -> None:
     """Show perplexities, the likelihood bound and code usage on held-out text."""
-    print_figures(_load(run, device).evaluate(data, split=split, encoding=encoding), as_json)
+    figures = _load(run, device).evaluate(data, split=split, encoding=encoding, samples=samples)
+    print_figures(figures, as_json)
 
 
 @app.command()

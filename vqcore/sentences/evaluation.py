@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from vqcore.sentences.bounds import importance_weighted_nats, summed_nats
 from vqcore.sentences.model import SentenceVQVAE, inference_batches, total
 from vqcore.text.batching import Sequences
 from vqcore.text.vocabulary import UNK
@@ -13,7 +14,9 @@ from vqcore.training.progress import Progress
 
 
 @torch.no_grad()
-def evaluate(model: SentenceVQVAE, sentences: Sequences, progress: Progress) -> dict[str, Any]:
+def evaluate(
+    model: SentenceVQVAE, sentences: Sequences, progress: Progress, samples: int = 0
+) -> dict[str, Any]:
     """The figures that `vqcore sentences eval` prints."""
     codes, distance = model.encode(sentences, progress)
     reconstruction = reconstruction_total(model, sentences, codes, progress)
@@ -21,7 +24,7 @@ def evaluate(model: SentenceVQVAE, sentences: Sequences, progress: Progress) -> 
     tokens = len(sentences.values)
     reconstruction_ppl = math.exp(reconstruction / tokens)
     prior_ppl = math.exp(prior / (len(codes.values) + len(codes)))
-    return {
+    figures = {
         "sentences": len(sentences),
         "tokens": tokens,
         "unknown_tokens": int((sentences.values == UNK).sum()),
@@ -36,6 +39,23 @@ def evaluate(model: SentenceVQVAE, sentences: Sequences, progress: Progress) -> 
         **codebook_figures(codes, distance),
     }
 
+    def add_bound(name: str, nats: float) -> None:
+        figures[f"{name}_nats"] = nats / len(sentences)
+        figures[f"{name}_ppl"] = math.exp(nats / tokens)
+
+    if samples:
+        summed = summed_nats(model, sentences, codes, samples, progress).sum().item()
+        # Other batches round the same terms differently, which must not show as a looser bound.
+        add_bound("summed_bound", min(summed, reconstruction + prior))
+    if model.settings.method == "stochastic":
+        drawn_reconstruction, rate = elbo_totals(model, sentences, progress)
+        figures["rate_nats"] = rate / len(sentences)
+        add_bound("elbo", drawn_reconstruction + rate)
+        if samples:
+            weighted = importance_weighted_nats(model, sentences, samples, progress)
+            add_bound("iw", weighted.sum().item())
+    return figures
+
 
 def reconstruction_total(
     model: SentenceVQVAE, sentences: Sequences, codes: Sequences, progress: Progress
@@ -46,6 +66,18 @@ def reconstruction_total(
 
 def prior_total(model: SentenceVQVAE, codes: Sequences) -> float:
     return total(model.prior_nats(codes, rows) for rows in inference_batches(codes))
+
+
+def elbo_totals(
+    model: SentenceVQVAE, sentences: Sequences, progress: Progress
+) -> tuple[float, float]:
+    """The two terms of a stochastic model's ELBO, from one seeded draw of each sentence's codes."""
+    generator = torch.Generator(model.device).manual_seed(0)
+    terms = [
+        model.elbo_terms(*sentences.padded(rows, model.device), generator)
+        for rows in progress.track("drawing", inference_batches(sentences))
+    ]
+    return total(nats for nats, _ in terms), total(rate for _, rate in terms)
 
 
 def codebook_figures(codes: Sequences, distance: float) -> dict[str, float]:

@@ -10,12 +10,18 @@ from torch import Tensor, nn
 
 from vqcore.nn import VectorQuantizer
 from vqcore.sentences.networks import Encoder, Generator, Prior
+from vqcore.sentences.posterior import Posterior, RateController, draw, straight_through
 from vqcore.sentences.settings import Settings
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
 from vqcore.training.progress import Progress
 
 INFERENCE_BATCH = 128
-_UPDATES: dict[str, Any] = {"kmeans": "kmeans", "vq": "gradient", "dvq-ema": "ema"}
+_UPDATES: dict[str, Any] = {
+    "kmeans": "kmeans",
+    "vq": "gradient",
+    "dvq-ema": "ema",
+    "stochastic": "gradient",
+}
 
 
 class SentenceVQVAE(nn.Module):
@@ -28,7 +34,7 @@ class SentenceVQVAE(nn.Module):
         self.encoder = Encoder(settings, num_words)
         self.generator = Generator(settings, num_words)
         self.prior = Prior(settings)
-        # Last, so that one seed gives the three methods the same networks.
+        # Last, so that one seed gives all methods the same networks.
         self.quantizer = VectorQuantizer(
             settings.latent_size,
             codes_per_slice,
@@ -39,6 +45,9 @@ class SentenceVQVAE(nn.Module):
             init="random",
             restart_after=None,
         )
+        if settings.method == "stochastic":
+            self.posterior = Posterior()
+            self.rate_controller = RateController()
         # A joint code is a number whose digits are the slices' indices.
         self.place_values: Tensor
         place_values = codes_per_slice ** torch.arange(slices).flip(0)
@@ -94,6 +103,22 @@ class SentenceVQVAE(nn.Module):
 
     def prior_nats(self, codes: Sequences, rows: np.ndarray) -> Tensor:
         return self.prior(*codes.padded(rows, self.device))
+
+    def elbo_terms(
+        self, tokens: Tensor, lengths: Tensor, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The stochastic method's -log p(x | z) and KL of each sentence, for one draw of z.
+
+        The KL is summed over all K codes at each position, given the codes drawn before it.
+        """
+        vectors, counts = self.encoder(tokens, lengths)
+        log_q = self.posterior(vectors, self.quantizer.codebook)
+        choices = straight_through(log_q, draw(log_q, generator))
+        log_p = self.prior.log_probs(choices)
+        divergences = (log_q.exp() * (log_q - log_p[:, :-1, :-1])).sum(-1)
+        ending = -log_p[..., -1].gather(1, counts[:, None])[:, 0]
+        rate = (divergences * length_mask(counts, vectors.shape[1])).sum(1) + ending
+        return self.generator(choices @ self.quantizer.codebook, counts, tokens, lengths), rate
 
 
 def inference_batches(sequences: Sequences) -> list[np.ndarray]:

@@ -184,6 +184,13 @@ class Prior(nn.Module):
         nats = F.cross_entropy(logits.flatten(0, 1), target.flatten(), reduction="none")
         return (nats.view_as(target) * length_mask(counts + 1, target.shape[1])).sum(1)
 
+    def log_probs(self, choices: Tensor) -> Tensor:
+        """log p of each next symbol, (B, S + 1, K + 1), after (B, S, K) one-hot `choices`."""
+        start = self.embedding.weight[self.end].expand(len(choices), 1, -1)
+        embedded = choices @ self.embedding.weight[: self.end]
+        hidden, _ = self.lstm(self.dropout(torch.cat([start.to(embedded), embedded], dim=1)))
+        return self.output(self.dropout(hidden)).to(self.output.weight.dtype).log_softmax(-1)
+
     def sample(
         self, count: int, max_codes: int, temperature: float, generator: torch.Generator
     ) -> list[list[int]]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from vqcore.errors import UserError
+from vqcore.sentences.bounds import MAX_SAMPLES
 from vqcore.sentences.evaluation import evaluate
 from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE, inference_batches
 from vqcore.sentences.settings import Settings
@@ -96,9 +97,19 @@ class SentenceRun:
         return self.decode(codes)
 
     def evaluate(
-        self, data: str | Path | None = None, *, split: str = "test", encoding: str = "utf-8"
+        self,
+        data: str | Path | None = None,
+        *,
+        split: str = "test",
+        encoding: str = "utf-8",
+        samples: int = 0,
     ) -> dict[str, Any]:
-        """Figures for the run's held-out `split`, or for `data`: its `split`, if it comes split."""
+        """Figures for the run's held-out `split`, or for `data`: its `split`, if it comes split.
+
+        `samples` adds tighter bounds, from that many more code sequences for each sentence.
+        """
+        if not 0 <= operator.index(samples) <= MAX_SAMPLES:
+            raise UserError(f"--samples must be from 0 to {MAX_SAMPLES}, got {samples}")
         check_choice("split", split, ("test", "valid"))
         if data is None:
             name = TEST_FILE if split == "test" else VALID_FILE
@@ -106,7 +117,7 @@ class SentenceRun:
         else:
             lines = self._read(data, split, encoding)
         ids = Sequences.from_lists(self._vocabulary.encode(line.split()) for line in lines)
-        return evaluate(self._model, ids, self._progress)
+        return evaluate(self._model, ids, self._progress, samples)
 
     def _read(self, data: str | Path, split: str, encoding: str) -> list[str]:
         parts = read_parts(data, encoding)

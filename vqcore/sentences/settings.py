@@ -13,12 +13,15 @@ class Settings:
     A stored run lacks the fields added after it, so a new field's default must mean "as before".
     """
 
-    method: str = setting("kmeans", "How the codebook is learnt.", ("kmeans", "vq", "dvq-ema"))
+    method: str = setting(
+        "kmeans", "How the codebook is learnt.", ("kmeans", "vq", "dvq-ema", "stochastic")
+    )
     codebook_size: int = setting(256, "K, the number of codes; joint ones for dvq-ema.", low=2)
     compression: int = setting(2, "C, tokens to a code: a power of two.", low=1, high=1024)
     slices: int = setting(0, "Slices of dvq-ema; 0 takes the fewest that fit K.", high=64)
     commitment_weight: float = setting(1.5, "Weight of the commitment loss.")
     ema_decay: float = setting(0.99, "Decay of dvq-ema's moving averages.", below=1)
+    rate: float = setting(26.0, "Nats a sentence that stochastic keeps in the codes.", above=0)
     seeding_rounds: int = setting(5, "Rounds of k-means||.", low=1)
     oversampling: float = setting(2.0, "Candidates in a round of k-means||, over K.", above=0)
     lloyd_iterations: int = setting(50, "Most iterations of Lloyd in a clustering.", low=1)

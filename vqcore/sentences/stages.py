@@ -8,8 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vqcore import nearest
 from vqcore.ops.ranks import Ranks
-from vqcore.sentences.evaluation import codebook_figures, prior_total, reconstruction_total
+from vqcore.sentences.evaluation import (
+    codebook_figures,
+    elbo_totals,
+    prior_total,
+    reconstruction_total,
+)
 from vqcore.sentences.model import SentenceVQVAE, inference_batches, total
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
 from vqcore.training.loop import Stage, Step
@@ -41,12 +47,16 @@ def build_stages(workspace: Workspace) -> list[Stage]:
     # The first three share one learning-rate schedule.
     before_frozen = settings.pretrain_epochs + settings.epochs
     span = before_frozen + settings.frozen_epochs
-    stages = [
-        Pretraining(workspace, settings.pretrain_epochs, 0, span),
-        QuantizedTraining(workspace, settings.epochs, settings.pretrain_epochs, span),
-        FrozenTraining(workspace, settings.frozen_epochs, before_frozen, span),
-        PriorTraining(workspace, settings.prior_epochs, 0, settings.prior_epochs),
-    ]
+    stages: list[Stage] = [Pretraining(workspace, settings.pretrain_epochs, 0, span)]
+    if settings.method == "stochastic":
+        epochs = span - settings.pretrain_epochs
+        stages.append(JointTraining(workspace, epochs, settings.pretrain_epochs, span))
+    else:
+        stages += [
+            QuantizedTraining(workspace, settings.epochs, settings.pretrain_epochs, span),
+            FrozenTraining(workspace, settings.frozen_epochs, before_frozen, span),
+            PriorTraining(workspace, settings.prior_epochs, 0, settings.prior_epochs),
+        ]
     return [stage for stage in stages if stage.epochs]
 
 
@@ -98,7 +108,7 @@ class _SentenceStage(Stage):
 
 class Pretraining(_SentenceStage):
     name = "pretrain"
-    trained_parts = ("encoder", "generator")
+    trained_parts: tuple[str, ...] = ("encoder", "generator")
 
     def step(self, batch: np.ndarray) -> Step:
         return self._weigh(self._nats(self.train, batch), self.train.lengths, batch)
@@ -116,23 +126,27 @@ class QuantizedTraining(_SentenceStage):
     """Under a uniform prior, whose term in the bound is a constant."""
 
     name = "quantized"
-    trained_parts = ("encoder", "generator", "quantizer")
+    trained_parts: tuple[str, ...] = ("encoder", "generator", "quantizer")
 
     def begin_epoch(self, seed: int) -> None:
-        if self.settings.method != "kmeans":
-            return
+        if self.settings.method == "kmeans":
+            self._cluster(seed)
+
+    def _cluster(self, seed: int) -> Tensor:
+        """Fits the codebook to the encoder's output, and returns this rank's part of that."""
         kept = [torch.empty(0, self.settings.latent_size, device=self.model.device)]
         batches = own_part(inference_batches(self.train), self.workspace.ranks)  # refit joins them
         for rows in self.workspace.progress.track("clustering", batches):
             vectors, counts = self.model.encoder(*self.train.padded(rows, self.model.device))
             kept.append(vectors[length_mask(counts, vectors.shape[1])])
         self.model.quantizer.refit(
-            torch.cat(kept),
+            vectors := torch.cat(kept),
             seed=seed,
             rounds=self.settings.seeding_rounds,
             oversampling=self.settings.oversampling,
             max_iters=self.settings.lloyd_iterations,
         )
+        return vectors
 
     def step(self, batch: np.ndarray) -> Step:
         tokens, lengths = self.train.padded(batch, self.model.device)
@@ -148,6 +162,52 @@ class QuantizedTraining(_SentenceStage):
             return {"valid_loss": distance}
         nats = reconstruction_total(self.model, self.valid, codes, progress)
         return {"valid_loss": nats / len(self.valid.values), **codebook_figures(codes, distance)}
+
+
+class JointTraining(QuantizedTraining):
+    """The stochastic method: every part learns from the ELBO, whose KL is held at `rate`."""
+
+    name = "joint"
+    trained_parts = ("encoder", "generator", "quantizer", "posterior", "prior")
+
+    def prepare(self) -> None:
+        self.counts = self.model.code_counts(self.train)
+
+    def begin_epoch(self, seed: int) -> None:
+        if self.model.posterior.started:
+            return
+        vectors = self._cluster(seed)
+        squared = nearest(vectors, self.model.quantizer.codebook)[1].sum().item()
+        errors, elements = zip(
+            *self.workspace.ranks.gather((squared, vectors.numel())), strict=True
+        )
+        self.model.posterior.start(sum(errors) / sum(elements))
+
+    def step(self, batch: np.ndarray) -> Step:
+        # The encoder's dropout would be noise that the rate pays for, and that evaluation lacks.
+        for layer in self.model.encoder.modules():
+            if isinstance(layer, nn.Dropout):
+                layer.eval()
+        nats, rate = self.model.elbo_terms(*self.train.padded(batch, self.model.device))
+        controller = self.model.rate_controller
+        step = self._weigh(nats + controller.weight * rate, self.train.lengths, batch)
+
+        # A batch has sentences of one length, so its target is in proportion to its symbols.
+        due = (self.counts[batch] + 1).sum() / (self.counts.mean() + 1)
+        excess = (rate.detach().sum() / self.settings.rate - due) / self.settings.batch_size
+        controller.observe(self.workspace.ranks.add_up(excess))
+        return step._replace(nats=(nats + rate).sum())
+
+    def validate(self) -> dict[str, float]:
+        progress = self.workspace.progress
+        codes, distance = self.model.encode(self.valid, progress, torch.float32)
+        nats, rate = elbo_totals(self.model, self.valid, progress)
+        return {
+            "valid_loss": (nats + rate) / len(self.valid.values),
+            "rate_nats": rate / len(self.valid),
+            "kl_weight": self.model.rate_controller.weight.item(),
+            **codebook_figures(codes, distance),
+        }
 
 
 class _OnFinalCodes(_SentenceStage):

@@ -1,8 +1,9 @@
 """From a corpus to a finished run folder."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from vqcore.text.batching import Sequences
 from vqcore.text.corpus import Corpus, load_corpus
 from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.folder import RunConfig, RunFolder, checksum
-from vqcore.training.loop import LoopOptions, Trainer
+from vqcore.training.loop import LoopOptions, Record, Trainer
 from vqcore.training.parallel import finish_run
 from vqcore.training.progress import Progress
 from vqcore.training.settings import check_choice
@@ -44,15 +45,33 @@ def train(
     check_choice("preset", preset, tuple(PRESETS))
     settings = replace(PRESETS[preset], **overrides)
     options = LoopOptions.choose(settings, device, precision, checkpoint_seconds)
-    ranks = options.ranks
-    folder, display = RunFolder(out), Progress(progress and ranks.rank == 0)
+    display = Progress(progress and options.ranks.rank == 0)
+    train_in(out, Job(data, encoding, settings, options, display), fit)
+    return load(out, device=device)
+
+
+@dataclass(frozen=True)
+class Job:
+    data: str | Path
+    encoding: str
+    settings: Settings
+    options: LoopOptions
+    progress: Progress
+
+
+def train_in(
+    out: str | Path, job: Job, fit: Callable[[Workspace, Trainer], None], kind: str = KIND
+) -> None:
+    """Claims the folder, and unless it is finished has `fit` train a fresh model and finish it."""
+    data, settings, options, ranks = job.data, job.settings, job.options, job.options.ranks
+    folder = RunFolder(out)
 
     with ranks.together():
         if data != "ptb":
             folder.check_outside(Path(data))
         corpus = load_corpus(
             data,
-            encoding=encoding,
+            encoding=job.encoding,
             text=settings.text,
             max_length=settings.max_length,
             max_sentences=settings.max_sentences,
@@ -68,7 +87,7 @@ def train(
         TEST_FILE: corpus.parts["test"],
     }
     checksums = {name: checksum(lines) for name, lines in files.items()}
-    config = RunConfig(KIND, settings, _describe(data, corpus), checksums)
+    config = RunConfig(kind, settings, _describe(data, corpus), checksums)
 
     with ExitStack() as claimed:
         with ranks.together():
@@ -80,11 +99,11 @@ def train(
         with ranks.together():
             folder.check_holds(config)
         if folder.finished:
-            display.say(f"{out} is already trained")
+            job.progress.say(f"{out} is already trained")
         else:
             with torch.random.fork_rng([options.device] if options.device.type == "cuda" else []):
-                _fit(settings, corpus, vocabulary, folder, options, display)
-    return load(out, device=device)
+                workspace = _start(job, corpus, vocabulary)
+                fit(workspace, Trainer(workspace.model, folder, options, job.progress))
 
 
 def _check_enough_vectors(corpus: Corpus, settings: Settings) -> None:
@@ -108,21 +127,12 @@ def _describe(data: str | Path, corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def _fit(
-    settings: Settings,
-    corpus: Corpus,
-    vocabulary: Vocabulary,
-    folder: RunFolder,
-    options: LoopOptions,
-    progress: Progress,
-) -> None:
-    from vqcore.sentences.plots import draw_plots  # matplotlib is slow to import
-
+def _start(job: Job, corpus: Corpus, vocabulary: Vocabulary) -> Workspace:
+    settings, options = job.settings, job.options
     sizes = ", ".join(f"{len(part):,} {name}" for name, part in corpus.parts.items())
-    progress.say(
+    job.progress.say(
         f"{'tokenized' if corpus.tokenized else 'raw'} text: {sizes} sentences; "
-        f"{len(vocabulary):,} words; {settings.method} with K = {settings.codebook_size}, "
-        f"C = {settings.compression}; {options.device}, "
+        f"{len(vocabulary):,} words; {options.device}, "
         f"{'bfloat16' if options.bfloat16 else 'float32'}"
     )
     train_set, valid_set = (
@@ -133,13 +143,21 @@ def _fit(
     model = SentenceVQVAE(settings, len(vocabulary))
     word_counts = np.bincount(train_set.values, minlength=len(vocabulary))
     model.generator.softmax.start_at_unigram(torch.from_numpy(word_counts))
-    model.to(options.device)
+    return Workspace(model.to(options.device), train_set, valid_set, job.progress, options.ranks)
 
-    workspace = Workspace(model, train_set, valid_set, progress, options.ranks)
-    records = Trainer(model, folder, options, progress).run(build_stages(workspace))
+
+def fit(workspace: Workspace, trainer: Trainer, done: Sequence[Record] = ()) -> None:
+    """All the stages, after those that `done` records."""
+    from vqcore.sentences.plots import draw_plots  # matplotlib is slow to import
+
+    settings = workspace.model.settings
+    workspace.progress.say(
+        f"{settings.method} with K = {settings.codebook_size}, C = {settings.compression}"
+    )
+    records = trainer.run(build_stages(workspace), done)
 
     def plots() -> dict[str, bytes]:
         usage = np.bincount(workspace.final_codes[0].values, minlength=settings.codebook_size)
         return draw_plots(records, usage)
 
-    finish_run(folder, model, plots, options.ranks, progress)
+    finish_run(trainer.folder, workspace.model, plots, workspace.ranks, workspace.progress)

@@ -120,11 +120,13 @@ class Trainer:
     _best_weights: dict[str, Tensor] = field(default_factory=dict, init=False)
     _saved_at: float = field(default_factory=time.monotonic, init=False)
 
-    def run(self, stages: Sequence[Stage]) -> list[Record]:
+    def run(self, stages: Sequence[Stage], done: Sequence[Record] = ()) -> list[Record]:
         """Train from the folder's checkpoint, if it has one. Returns a record of each epoch.
 
-        Each stage hands on the weights of its best epoch.
+        Each stage hands on the weights of its best epoch. `done` are the records of the first
+        stages, if the model has been through them elsewhere.
         """
+        self._records, self._stage_number = list(done), len({record["stage"] for record in done})
         with self.options.ranks.together():
             optimizer_state = self._resume(stages)
         for tensor in self.model.state_dict().values():

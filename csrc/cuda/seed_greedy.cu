@@ -30,9 +30,10 @@ struct Greedy {
   VQ_DEVICE int trials_at(int64_t step) const { return step == 0 ? 1 : trials; }
 };
 
-// One block a span, one team a candidate.
+// One block a span, one team a candidate. Without a least number of blocks, ptxas aims for more
+// of them than the registers allow on some architectures, and spills.
 template <class Real>
-__global__ void __launch_bounds__(kBlock) try_kernel(Greedy greedy, int64_t step) {
+__global__ void __launch_bounds__(kBlock, 2) try_kernel(Greedy greedy, int64_t step) {
   const int64_t count = greedy.candidates.count;
   const int64_t problem = blockIdx.x / greedy.spans, span = blockIdx.x % greedy.spans;
   const int64_t first_trial = problem * greedy.trials, begin = span * kSpan;

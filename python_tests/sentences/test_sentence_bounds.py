@@ -10,8 +10,9 @@ import torch
 from vqcore.errors import UserError
 from vqcore.sentences import bounds
 from vqcore.sentences.model import SentenceVQVAE
-from vqcore.sentences.posterior import RateController, draw, straight_through
+from vqcore.sentences.posterior import draw, straight_through
 from vqcore.sentences.settings import Settings
+from vqcore.sentences.steering import Steering
 from vqcore.text.batching import Sequences
 from vqcore.text.vocabulary import EOS
 from vqcore.training.progress import Progress
@@ -106,14 +107,14 @@ def test_the_elbo_terms_average_to_the_enumerated_ones():
         model.posterior.log_sharpness.fill_(1.0)
         batch = SENTENCES.padded(np.arange(len(LINES)).repeat(draws), model.device)
         terms = torch.stack(model.elbo_terms(*batch, torch.Generator().manual_seed(0)))
-    terms = terms.double().view(2, len(LINES), draws)
+    terms = terms.double().view(3, len(LINES), draws)
     for index, (line, truth) in enumerate(zip(LINES, true_nats(model), strict=True)):
         every, given, prior = enumerated(model, line)
         log_q = log_posterior(model, line, every)
-        exact = torch.stack([given, log_q + prior]) @ log_q.exp()
+        exact = torch.stack([given, log_q + prior, -log_q]) @ log_q.exp()
         error = 4 * terms[:, index].std(-1) / math.sqrt(draws) + 1e-5
         assert ((terms[:, index].mean(-1) - exact).abs() < error).all()
-        assert exact.sum() > truth
+        assert exact[:2].sum() > truth
 
 
 def test_the_straight_through_gradient_is_unbiased_for_a_quadratic():
@@ -141,7 +142,7 @@ def test_draws_follow_q():
 
 @pytest.mark.parametrize("balance", [0.3, 0.9])
 def test_the_controller_settles_a_rate_that_drifts_with_the_weight(balance):
-    controller, excess = RateController(), 1.0
+    controller, excess = Steering().rate, 1.0
     for _ in range(4000):
         controller.observe(torch.tensor(excess))
         excess += 0.01 * (balance - controller.weight.item())

@@ -77,7 +77,7 @@ def elbo_totals(
         model.elbo_terms(*sentences.padded(rows, model.device), generator)
         for rows in progress.track("drawing", inference_batches(sentences))
     ]
-    return total(nats for nats, _ in terms), total(rate for _, rate in terms)
+    return total(nats for nats, _, _ in terms), total(rate for _, rate, _ in terms)
 
 
 def codebook_figures(codes: Sequences, distance: float) -> dict[str, float]:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from vqcore.nn import VectorQuantizer
 from vqcore.sentences.networks import Encoder, Generator, Prior
-from vqcore.sentences.posterior import Posterior, RateController, draw, straight_through
+from vqcore.sentences.posterior import Posterior, draw, straight_through
 from vqcore.sentences.settings import Settings
+from vqcore.sentences.steering import Steering
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
 from vqcore.training.progress import Progress
 
@@ -47,7 +48,7 @@ class SentenceVQVAE(nn.Module):
         )
         if settings.method == "stochastic":
             self.posterior = Posterior()
-            self.rate_controller = RateController()
+            self.steering = Steering()
         # A joint code is a number whose digits are the slices' indices.
         self.place_values: Tensor
         place_values = codes_per_slice ** torch.arange(slices).flip(0)
@@ -106,8 +107,8 @@ class SentenceVQVAE(nn.Module):
 
     def elbo_terms(
         self, tokens: Tensor, lengths: Tensor, generator: torch.Generator | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """The stochastic method's -log p(x | z) and KL of each sentence, for one draw of z.
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """-log p(x | z) for one draw of z, the KL, and q's entropy, for each sentence.
 
         The KL is summed over all K codes at each position, given the codes drawn before it.
         """
@@ -115,10 +116,11 @@ class SentenceVQVAE(nn.Module):
         log_q = self.posterior(vectors, self.quantizer.codebook)
         choices = straight_through(log_q, draw(log_q, generator))
         log_p = self.prior.log_probs(choices)
-        divergences = (log_q.exp() * (log_q - log_p[:, :-1, :-1])).sum(-1)
+        q = log_q.exp() * length_mask(counts, vectors.shape[1])[..., None]
         ending = -log_p[..., -1].gather(1, counts[:, None])[:, 0]
-        rate = (divergences * length_mask(counts, vectors.shape[1])).sum(1) + ending
-        return self.generator(choices @ self.quantizer.codebook, counts, tokens, lengths), rate
+        rate = (q * (log_q - log_p[:, :-1, :-1])).sum((1, 2)) + ending
+        nats = self.generator(choices @ self.quantizer.codebook, counts, tokens, lengths)
+        return nats, rate, -(q * log_q).sum((1, 2))
 
 
 def inference_batches(sequences: Sequences) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""The stochastic method's q(z | x), and the controller that holds its rate.
+"""The stochastic method's q(z | x), and gradients through a draw from it.
 
 Shapes: B sentences of up to S codes, out of K vectors of d dimensions.
 """
@@ -8,13 +8,6 @@ import math
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-# Near its optimum the ELBO is almost flat in the rate, so the rate drifts at a speed set by the
-# weight. An integral term alone would make it swing; the proportional one damps that.
-_PROPORTIONAL_GAIN = 1.0
-_INTEGRAL_GAIN = 0.005
-_SMOOTHING = 0.05
-_MAX_WEIGHT = 1.5
 
 
 class Posterior(nn.Module):
@@ -55,29 +48,3 @@ def straight_through(log_q: Tensor, codes: Tensor) -> Tensor:
     midpoint = (chosen + q.detach()) / 2
     surrogate = 2 * midpoint * (log_q - (midpoint * log_q).sum(-1, keepdim=True)) - q / 2
     return chosen + (surrogate - surrogate.detach())
-
-
-class RateController(nn.Module):
-    """Steers the weight of the KL term. It is a module so that checkpoints hold its state."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.integral: Tensor
-        self.excess: Tensor
-        self.register_buffer("integral", torch.tensor(0.0))
-        self.register_buffer("excess", torch.tensor(0.0))
-
-    @property
-    def weight(self) -> Tensor:
-        return (self.integral + _PROPORTIONAL_GAIN * self._clipped).clamp(0, _MAX_WEIGHT)
-
-    @torch.no_grad()
-    def observe(self, excess: Tensor) -> None:
-        """`excess` is by how much a batch's rate passed the target, as a share of the target."""
-        self.excess.lerp_(excess, _SMOOTHING)
-        self.integral.add_(_INTEGRAL_GAIN * self._clipped).clamp_(0, _MAX_WEIGHT)
-
-    @property
-    def _clipped(self) -> Tensor:
-        # A heavy weight early on kills all the codes but one, and they do not come back.
-        return self.excess.clamp(-0.2, 0.2)

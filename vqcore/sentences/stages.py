@@ -183,19 +183,30 @@ class JointTraining(QuantizedTraining):
         )
         self.model.posterior.start(sum(errors) / sum(elements))
 
+    def begin_step(self, epochs_done: float) -> None:
+        self.progress = epochs_done / self.epochs
+
     def step(self, batch: np.ndarray) -> Step:
         # The encoder's dropout would be noise that the rate pays for, and that evaluation lacks.
         for layer in self.model.encoder.modules():
             if isinstance(layer, nn.Dropout):
                 layer.eval()
-        nats, rate = self.model.elbo_terms(*self.train.padded(batch, self.model.device))
-        controller = self.model.rate_controller
-        step = self._weigh(nats + controller.weight * rate, self.train.lengths, batch)
+        nats, rate, entropy = self.model.elbo_terms(*self.train.padded(batch, self.model.device))
+        step = self._weigh(
+            nats + self.model.steering.penalty(rate, entropy), self.train.lengths, batch
+        )
 
-        # A batch has sentences of one length, so its target is in proportion to its symbols.
-        due = (self.counts[batch] + 1).sum() / (self.counts.mean() + 1)
-        excess = (rate.detach().sum() / self.settings.rate - due) / self.settings.batch_size
-        controller.observe(self.workspace.ranks.add_up(excess))
+        own = rate.new_tensor([self.counts[batch].sum(), len(batch)])
+        sums = torch.stack([rate.sum(), entropy.sum(), *own]).detach()
+        rates, entropies, codes, rows = self.workspace.ranks.add_up(sums)
+        # A batch has sentences of one length, so its due is in proportion to its symbols.
+        size, symbols = self.settings.batch_size, self.counts.mean() + 1
+        self.model.steering.observe(
+            rates / self.settings.rate / size,
+            (codes + rows) / symbols / size,
+            entropies / codes,
+            self.progress,
+        )
         return step._replace(nats=(nats + rate).sum())
 
     def validate(self) -> dict[str, float]:
@@ -205,7 +216,7 @@ class JointTraining(QuantizedTraining):
         return {
             "valid_loss": (nats + rate) / len(self.valid.values),
             "rate_nats": rate / len(self.valid),
-            "kl_weight": self.model.rate_controller.weight.item(),
+            "kl_weight": self.model.steering.rate.weight.item(),
             **codebook_figures(codes, distance),
         }
 

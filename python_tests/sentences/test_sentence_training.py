@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from toy_corpus import TINY, as_flags, toy_lines
+from toy_corpus import TINY, as_flags, toy_lines, write_corpus
 
 import vqcore
 from vqcore import sentences
@@ -58,6 +58,18 @@ def test_the_hierarchical_softmax_learns_and_reconstructs(toy_file, tmp_path, qu
     assert len(run.reconstruct(["A fox hides bread."])[0].split()) in (4, 5)
 
 
+@pytest.mark.parametrize("rate", [3.0, 6.0])
+def test_the_stochastic_method_holds_its_rate(tmp_path, rate):
+    data, out = write_corpus(tmp_path / "toy.txt", 800), tmp_path / "run"
+    sizes = {"encoder_size": 16, "hidden_size": 24, "batch_size": 8, "learning_rate": 0.01}
+    run = train(data, out, method="stochastic", rate=rate, epochs=7, patience=0, **sizes)
+    figures = run.evaluate(samples=32)
+    assert figures["rate_nats"] == pytest.approx(rate, rel=0.15)
+    assert figures["shuffled_ppl"] > figures["reconstruction_ppl"]
+    assert figures["iw_nats"] < figures["elbo_nats"] + 0.2
+    assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_a_finished_folder_holds_everything_and_no_checkpoint(trained_folder):
     plots = {"loss.png", "l2_distance.png", "code_usage.png"}
     texts = {"config.json", "metrics.jsonl", "vocabulary.txt", "valid.txt", "test.txt"}
@@ -75,13 +87,16 @@ def test_a_finished_folder_holds_everything_and_no_checkpoint(trained_folder):
         {"method": "kmeans", "compression": 1, "pretrain_epochs": 0},
         {"method": "vq", "compression": 4, "precision": "float32"},
         {"method": "dvq-ema", "codebook_size": 27},
+        {"method": "stochastic", "rate": 6},
         {"preset": "paper", "frozen_epochs": 0, "compression": 8, "codebook_size": 4},
     ],
     ids=str,
 )
 def test_every_method_trains_and_resumes_exactly(toy_file, tmp_path, monkeypatch, changes):
     run = train(toy_file, tmp_path / "whole", **changes)
-    losses = [r["train_loss"] for r in records(tmp_path / "whole") if r["stage"] != "prior"]
+    # The joint stage's loss includes the rate, which that of pretraining lacks.
+    other = "pretrain" if changes.get("method") == "stochastic" else "prior"
+    losses = [r["train_loss"] for r in records(tmp_path / "whole") if r["stage"] != other]
     assert losses[-1] < losses[0]
     [codes] = run.encode(["A fox finds bread at dawn."])
     assert len(codes) == 8 // changes.get("compression", 2)

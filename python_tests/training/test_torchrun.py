@@ -22,6 +22,7 @@ COMMANDS = {
     "kmeans": ["sentences", "--data=toy.txt", SENTENCES | {"pretrain_epochs": 0, "epochs": 1}],
     "vq": ["sentences", "--data=toy.txt", SENTENCES | {"method": "vq"}],
     "dvq-ema": ["sentences", "--data=toy.txt", SENTENCES | {"method": "dvq-ema"}],
+    "stochastic": ["sentences", "--data=toy.txt", SENTENCES | {"method": "stochastic"}],
     "mle": ["dialogue", "--data=toy.tsv", toy_dialogue.TINY | {"model": "mle", "batch_size": 13}],
     "lv": ["dialogue", "--data=toy.tsv", toy_dialogue.TINY | {"model": "lv"}],
     "missing-on-one-rank": ["sentences", "--data=only-0-of-RANK.txt", SENTENCES],

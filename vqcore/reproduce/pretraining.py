@@ -43,11 +43,10 @@ def train_with_shared_pretraining(out: Path, job: Job, store: Path) -> None:
     folder = RunFolder(store / name)
 
     def fit_from_shared(workspace: Workspace, trainer: Trainer) -> None:
+        train_in(folder.path, replace(job, settings=shared), _pretrain, kind="pretraining")
         folder.load_weights(_autoencoder(workspace))
         fit(workspace, trainer, read_records(folder))
 
-    if not RunFolder(out).finished:
-        train_in(folder.path, replace(job, settings=shared), _pretrain, kind="pretraining")
     train_in(out, job, fit_from_shared)
 
 

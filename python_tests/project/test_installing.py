@@ -87,5 +87,6 @@ def test_an_sdist_builds_for_a_cpu_only_torch(sdist, tmp_path):
 
 @pytest.mark.slow
 def test_a_git_url_installs_into_an_empty_environment_without_nvcc(checkout, tmp_path):
-    info = install_and_train(tmp_path, f"git+{checkout.as_uri()}", CUDACXX="no-nvcc")
+    url = f"git+file://localhost{checkout}"  # older pips want a host
+    info = install_and_train(tmp_path, url, CUDACXX="no-nvcc")
     assert info["cuda_architectures"] == []

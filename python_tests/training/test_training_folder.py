@@ -94,7 +94,20 @@ def test_an_absent_device_is_refused(name):
         pick_device(name)
 
 
-def test_bfloat16_needs_the_instructions_and_can_be_declined(monkeypatch):
+@pytest.mark.parametrize(
+    ("features", "gains"),
+    [
+        ("avx512_bf16 amx_bf16", True),
+        ("avx512_bf16 sse4a", True),
+        ("avx512_bf16", False),
+        ("sse4a", False),
+    ],
+)
+def test_bfloat16_is_used_where_it_gains_and_can_be_declined(monkeypatch, features, gains):
+    monkeypatch.setattr(
+        torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True)
+    )
+    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    assert uses_bfloat16("auto", torch.device("cpu")) == gains
     assert not uses_bfloat16("float32", torch.device("cpu"))
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    assert not uses_bfloat16("auto", torch.device("cpu"))

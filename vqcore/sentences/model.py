@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from vqcore.nn import VectorQuantizer
 from vqcore.sentences.networks import Encoder, Generator, Prior
-from vqcore.sentences.posterior import Posterior, draw, straight_through
+from vqcore.sentences.posterior import Posterior, divergence, draw, scale_gradient, straight_through
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.steering import Steering
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
@@ -106,21 +106,26 @@ class SentenceVQVAE(nn.Module):
         return self.prior(*codes.padded(rows, self.device))
 
     def elbo_terms(
-        self, tokens: Tensor, lengths: Tensor, generator: torch.Generator | None = None
+        self,
+        tokens: Tensor,
+        lengths: Tensor,
+        generator: torch.Generator | None = None,
+        kl_weight: Tensor | float = 1.0,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """-log p(x | z) for one draw of z, the KL, and q's entropy, for each sentence.
 
         The KL is summed over all K codes at each position, given the codes drawn before it.
+        `kl_weight` scales its gradient to q alone: the prior must learn even when that is zero.
         """
         vectors, counts = self.encoder(tokens, lengths)
         log_q = self.posterior(vectors, self.quantizer.codebook)
         choices = straight_through(log_q, draw(log_q, generator))
-        log_p = self.prior.log_probs(choices)
-        q = log_q.exp() * length_mask(counts, vectors.shape[1])[..., None]
+        log_p = self.prior.log_probs(scale_gradient(choices, kl_weight))
         ending = -log_p[..., -1].gather(1, counts[:, None])[:, 0]
-        rate = (q * (log_q - log_p[:, :-1, :-1])).sum((1, 2)) + ending
+        kept = length_mask(counts, vectors.shape[1])
+        rate = divergence(scale_gradient(log_q, kl_weight), log_p[:, :-1, :-1], kept) + ending
         nats = self.generator(choices @ self.quantizer.codebook, counts, tokens, lengths)
-        return nats, rate, -(q * log_q).sum((1, 2))
+        return nats, rate, -divergence(log_q, 0.0, kept)
 
 
 def inference_batches(sequences: Sequences) -> list[np.ndarray]:

@@ -48,3 +48,12 @@ def straight_through(log_q: Tensor, codes: Tensor) -> Tensor:
     midpoint = (chosen + q.detach()) / 2
     surrogate = 2 * midpoint * (log_q - (midpoint * log_q).sum(-1, keepdim=True)) - q / 2
     return chosen + (surrogate - surrogate.detach())
+
+
+def divergence(log_q: Tensor, log_p: Tensor | float, kept: Tensor) -> Tensor:
+    """The mean under q of log q - log p, summed over each sentence's `kept` positions."""
+    return (log_q.exp() * (log_q - log_p) * kept[..., None]).sum((1, 2))
+
+
+def scale_gradient(x: Tensor, factor: Tensor | float) -> Tensor:
+    return x.detach() + factor * (x - x.detach())

@@ -21,7 +21,7 @@ class Settings:
     slices: int = setting(0, "Slices of dvq-ema; 0 takes the fewest that fit K.", high=64)
     commitment_weight: float = setting(1.5, "Weight of the commitment loss.")
     ema_decay: float = setting(0.99, "Decay of dvq-ema's moving averages.", below=1)
-    rate: float = setting(26.0, "Nats a sentence that stochastic keeps in the codes.", above=0)
+    rate: float = setting(28.0, "Nats a sentence that stochastic keeps in the codes.", above=0)
     seeding_rounds: int = setting(5, "Rounds of k-means||.", low=1)
     oversampling: float = setting(2.0, "Candidates in a round of k-means||, over K.", above=0)
     lloyd_iterations: int = setting(50, "Most iterations of Lloyd in a clustering.", low=1)

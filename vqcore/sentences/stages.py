@@ -191,17 +191,19 @@ class JointTraining(QuantizedTraining):
         for layer in self.model.encoder.modules():
             if isinstance(layer, nn.Dropout):
                 layer.eval()
-        nats, rate, entropy = self.model.elbo_terms(*self.train.padded(batch, self.model.device))
-        step = self._weigh(
-            nats + self.model.steering.penalty(rate, entropy), self.train.lengths, batch
+        steering = self.model.steering
+        nats, rate, entropy = self.model.elbo_terms(
+            *self.train.padded(batch, self.model.device), kl_weight=steering.rate.weight
         )
+        loss = nats + rate - steering.entropy.weight * entropy
+        step = self._weigh(loss, self.train.lengths, batch)
 
         own = rate.new_tensor([self.counts[batch].sum(), len(batch)])
         sums = torch.stack([rate.sum(), entropy.sum(), *own]).detach()
         rates, entropies, codes, rows = self.workspace.ranks.add_up(sums)
         # A batch has sentences of one length, so its due is in proportion to its symbols.
         size, symbols = self.settings.batch_size, self.counts.mean() + 1
-        self.model.steering.observe(
+        steering.observe(
             rates / self.settings.rate / size,
             (codes + rows) / symbols / size,
             entropies / codes,

@@ -45,9 +45,6 @@ class Steering(nn.Module):
         self.rate = Controller(1.0, 0.005, largest_error=0.2)
         self.entropy = Controller(0.3, 0.003, largest_error=1.0)
 
-    def penalty(self, rate: Tensor, entropy: Tensor) -> Tensor:
-        return self.rate.weight * rate - self.entropy.weight * entropy
-
     def observe(self, rate: Tensor, sentences: Tensor, entropy: Tensor, progress: float) -> None:
         """Takes a batch's figures, `progress` of the way through training.
 

@@ -21,14 +21,16 @@ def pick_device(name: str) -> torch.device:
 
 
 def uses_bfloat16(precision: str, device: torch.device) -> bool:
-    """Whether to autocast: only with bfloat16 instructions, since emulating them is slower."""
+    """Whether to autocast: only where bfloat16 multiplies faster than float32."""
     check_choice("precision", precision, ("auto", "float32"))
     if precision == "float32":
         return False
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return (
-        torch.backends.mkldnn.is_available()
+    # Without AMX, Intel's bfloat16 instructions are the slower. Only AMD's chips have SSE4a.
+    has = torch.cpu.get_capabilities().get
+    return bool(
+        (has("amx_bf16") or (has("avx512_bf16") and has("sse4a")))
+        and torch.backends.mkldnn.is_available()
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        and torch.cpu._is_avx512_bf16_supported()
     )

@@ -202,6 +202,14 @@ void Codebook<Real>::try_rows(const Trials<Real>& trials, int64_t begin, int64_t
                            screen_scratch(codes_.dim));
 }
 
+template <class Real>
+void Codebook<Real>::bound_rows(TableRow<Real>* rows, int count, double steps_per_length,
+                                Upcoming upcoming) const {
+  const float steps_per_unit = float(lesser(0x1p60, steps_per_length / codes_.zoom));
+  first_.kernels->bound_rows(codes_, first_.screen, rows, count, steps_per_unit, upcoming,
+                             screen_scratch(codes_.dim));
+}
+
 template class Codebook<float>;
 template class Codebook<double>;
 

@@ -18,6 +18,8 @@ class Codebook {
 
   const Real* code(int64_t index) const { return codes_.data + index * codes_.row_stride; }
 
+  Real zoom() const { return codes_.zoom; }
+
   // Rows of x that make a task.
   int64_t task_rows(const Rows& x) const {
     const int64_t cycles_per_row = 200 + codes_.count * (codes_.dim + 16) / 64;
@@ -36,6 +38,10 @@ class Codebook {
   // See Trials and ScreenKernels::try_rows.
   float screen_reach(double distance) const;
   void try_rows(const Trials<Real>& trials, int64_t begin, int64_t end, double* gains) const;
+
+  // At most kBlockRows rows. See ScreenKernels::bound_rows.
+  void bound_rows(TableRow<Real>* rows, int count, double steps_per_length,
+                  Upcoming upcoming) const;
 
  private:
   struct Packed {
@@ -61,6 +67,12 @@ class Codebook {
   std::atomic<int> wide_blocks_left_{0};
 };
 
+// The block of rows that follows this one.
+inline Upcoming after(const Rows& x, int64_t row) {
+  const uint64_t bytes = x.row_stride == x.dim ? kBlockRows * x.dim * element_size(x.dtype) : 0;
+  return {uintptr_t(x.row(0, row + 1)), bytes};
+}
+
 // Gathers one thread's rows into blocks, and calls found(row, query) once a block is searched.
 template <class Real, class Found>
 class Queue {
@@ -76,10 +88,8 @@ class Queue {
 
   void flush() {
     if (count_ == 0) return;
-    const bool is_dense = x_.row_stride == x_.dim && count_ == kBlockRows;
-    const uint64_t bytes = is_dense ? kBlockRows * x_.dim * element_size(x_.dtype) : 0;
     codebook_.search(queries_, count_, wanted_,
-                     {uintptr_t(x_.row(0, rows_[count_ - 1] + 1)), bytes});
+                     count_ == kBlockRows ? after(x_, rows_[count_ - 1]) : Upcoming{});
     for (int i = 0; i < count_; ++i) found_(rows_[i], queries_[i]);
     count_ = 0;
   }

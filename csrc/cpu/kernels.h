@@ -82,6 +82,17 @@ struct Trials {
   uint32_t* improved_by;  // out (codes): a bit for each trial that beats it
 };
 
+// A distance in cpu/table_labels.h.
+using Steps = uint16_t;
+constexpr Steps kMaxSteps = 0xffff;
+
+template <class Real>
+struct TableRow {
+  const Real* row;
+  Steps* bounds;      // out (padded codes): at most the distance to each
+  int64_t likeliest;  // out: the code with the lowest score
+};
+
 template <class Real>
 struct ScreenKernels {
   int64_t (*words_per_row)(int64_t dim);
@@ -96,6 +107,10 @@ struct ScreenKernels {
   // Adds to each trial's gain the fall in mass * distance over codes [begin, end).
   void (*try_rows)(const Codes<Real>&, const Screen&, const Trials<Real>&, int64_t begin,
                    int64_t end, double* gains, void* scratch);
+
+  // Fills in at most kBlockRows rows. A length of 1 in the frame is `steps_per_unit` steps.
+  void (*bound_rows)(const Codes<Real>&, const Screen&, TableRow<Real>* rows, int count,
+                     float steps_per_unit, Upcoming, void* scratch);
 
   // Only multiplies and adds, for `steps` steps. Returns how many operations that was.
   double (*spin)(int64_t steps);
@@ -134,6 +149,11 @@ struct KernelTable {
   // and distances that float32 cannot hold.
   uint64_t (*search_directly)(const Codes<float>&, Query<float>* queries, int count, Wanted,
                               Upcoming, void* scratch);
+
+  // Takes each move from its bound, and lists the codes whose bounds are then at most `limit`.
+  // Stops once it has more than `most`, so the list needs room for kCodePadding + 1 more.
+  int (*list_rivals)(Steps* bounds, const Steps* moves, int64_t padded_count, Steps limit, int most,
+                     int32_t* list);
 };
 
 }  // namespace vqcore::cpu

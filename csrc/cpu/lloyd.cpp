@@ -5,6 +5,7 @@
 #include "cpu/labels.h"
 #include "cpu/means.h"
 #include "cpu/ops.h"
+#include "cpu/table_labels.h"
 
 namespace vqcore::cpu {
 namespace {
@@ -42,7 +43,7 @@ double mean_variance(const WeightedRows& x, Runtime& runtime) {
   return std::accumulate(parts.begin(), parts.end(), 0.0) / double(kept) / double(x.dim);
 }
 
-template <class Real>
+template <class Real, class Labeller>
 class Lloyd {
  public:
   Lloyd(const LloydParams& params, int64_t problem, Runtime& runtime)
@@ -134,19 +135,28 @@ class Lloyd {
   int64_t* labels_;
   double* counts_;
   double inertia_ = 0;
-  Labels<Real> nearest_;
+  Labeller nearest_;
   Means<Real> means_;
 };
+
+template <class Real, class Labeller>
+void solve(const LloydParams& params, Runtime& runtime) {
+  for_each_problem(runtime, params.x.batch, [&](int64_t problem) {
+    Lloyd<Real, Labeller> solver(params, problem, runtime);
+    params.iterations[problem] = solver.run(params.max_iters, params.tol);
+    params.inertia[problem] = solver.inertia();
+  });
+}
 
 }  // namespace
 
 void lloyd(const LloydParams& params, Runtime& runtime) {
   with_working_type(params.x.dtype, params.centroid_dtype, [&](auto real) {
-    for_each_problem(runtime, params.x.batch, [&](int64_t problem) {
-      Lloyd<decltype(real)> solver(params, problem, runtime);
-      params.iterations[problem] = solver.run(params.max_iters, params.tol);
-      params.inertia[problem] = solver.inertia();
-    });
+    using Real = decltype(real);
+    if (std::is_same_v<Real, float> && TableLabels::suits(params.x, params.k)) {
+      return solve<float, TableLabels>(params, runtime);
+    }
+    solve<Real, Labels<Real>>(params, runtime);
   });
 }
 

@@ -117,6 +117,21 @@ def test_the_elbo_terms_average_to_the_enumerated_ones():
         assert exact[:2].sum() > truth
 
 
+def test_the_kl_weight_scales_the_gradient_to_q_and_not_to_the_prior():
+    model = tiny_model("stochastic")
+    batch = SENTENCES.padded(np.arange(len(LINES)), model.device)
+
+    def gradients(weight):
+        _, rate, _ = model.elbo_terms(*batch, torch.Generator().manual_seed(0), weight)
+        leaves = model.encoder.projection.weight, model.prior.output.weight
+        return torch.autograd.grad(rate.sum(), leaves)
+
+    (to_q, to_prior), (less_to_q, also_to_prior) = gradients(1.0), gradients(0.25)
+    assert to_q.any() and to_prior.any()
+    torch.testing.assert_close(less_to_q, to_q / 4)
+    torch.testing.assert_close(also_to_prior, to_prior)
+
+
 def test_the_straight_through_gradient_is_unbiased_for_a_quadratic():
     torch.manual_seed(0)
     logits = torch.randn(5, dtype=torch.float64, requires_grad=True)

@@ -16,6 +16,8 @@ VQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmad
 VQ_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 VQ_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
+VQ_INLINE Floats rough_root(Floats x) { return x * _mm256_rsqrt_ps(x); }
+
 VQ_INLINE Floats blend_bits(Floats values, Ints bits, int32_t mask) {
   return Floats((Ints(values) & ~mask) | bits);
 }

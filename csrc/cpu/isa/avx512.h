@@ -16,6 +16,9 @@ VQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmad
 VQ_INLINE Floats minimum(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
 VQ_INLINE Floats maximum(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
 
+// Of a positive number, to within 2^-11 of it on every instruction set.
+VQ_INLINE Floats rough_root(Floats x) { return x * _mm512_maskz_rsqrt14_ps(0xffff, x); }
+
 // `values`, with the bits in `mask` taken from `bits`, which has no others.
 VQ_INLINE Floats blend_bits(Floats values, Ints bits, int32_t mask) {
   return Floats(

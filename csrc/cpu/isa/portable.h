@@ -20,6 +20,8 @@ VQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; 
 VQ_INLINE Floats minimum(Floats a, Floats b) { return kMin(a, b); }
 VQ_INLINE Floats maximum(Floats a, Floats b) { return kMax(a, b); }
 
+VQ_INLINE Floats rough_root(Floats x) { return square_root(x); }
+
 VQ_INLINE Floats blend_bits(Floats values, Ints bits, int32_t mask) {
   return Floats((Ints(values) & ~mask) | bits);
 }

@@ -1,5 +1,6 @@
 // Compiled once per instruction set, each time into its own namespace.
 #include "cpu/isa/direct.h"
+#include "cpu/isa/distance_table.h"
 #include "cpu/isa/pack.h"
 #include "cpu/isa/rows.h"
 #include "cpu/isa/search.h"
@@ -15,6 +16,7 @@ constexpr ScreenKernels<Real> kScreen{
     pack<Format, Real>,
     {search<Format, Real, Wanted::kNearest>, search<Format, Real, Wanted::kRunnerUpToo>},
     try_rows<Format, Real>,
+    bound_rows<Format, Real>,
     spin<Format>};
 
 template <class Real>
@@ -28,6 +30,7 @@ constexpr Kernels<Real> kKernels{kScreen<NarrowFormat, Real>,
                                  add_difference<Real>,
                                  softmax::kKernels<Real>};
 
-extern const KernelTable kTable{kKernels<float>, kKernels<double>, kLanes, search_directly};
+extern const KernelTable kTable{kKernels<float>, kKernels<double>, kLanes, search_directly,
+                                list_rivals};
 
 }  // namespace vqcore::cpu::VQCORE_ISA

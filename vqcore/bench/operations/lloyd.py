@@ -17,8 +17,13 @@ _MAX_ELKAN_BOUNDS = 1 << 29  # its N x K table, 2 GB
 
 
 def _start(problem: Problem) -> Tensor:
+    """Distinct rows if it can: each library refills an empty cluster in its own way."""
     order = torch.randperm(problem.x.shape[-2], generator=torch.Generator().manual_seed(0))
-    return problem.x[..., order[: problem.k], :].contiguous()
+    rows = problem.x[..., order[: 4 * problem.k], :]
+    _, kinds = rows.float().cpu().unique(dim=-2, return_inverse=True)
+    is_repeat = np.ones(len(kinds), bool)
+    is_repeat[np.unique(kinds, return_index=True)[1]] = False
+    return rows[..., is_repeat.argsort(kind="stable")[: problem.k].tolist(), :]
 
 
 def _ours(problem: Problem) -> Call:

@@ -1,0 +1,42 @@
+// Each row's nearest centroid, for rows long enough to pay for a bound on every distance.
+//
+// As in Elkan (2003), a centroid's move lowers its own bounds alone, and a row is compared only
+// with the centroids whose bounds have fallen to its best distance. But a row that has many such
+// rivals gets all its bounds anew from the screen, which is much cheaper than as many distances.
+// Bounds are 16-bit counts of a fixed step, so they are lowered with no rounding.
+#pragma once
+
+#include "cpu/codebook.h"
+
+namespace vqcore::cpu {
+
+// Has the methods of Labels<float>, and gives the same labels.
+class TableLabels {
+ public:
+  // Whether it is the quicker of the two, and well under the size of x.
+  static bool suits(const Rows& x, int64_t k);
+
+  TableLabels(const Rows& x, const float* centroids, int64_t k, int64_t* labels, Runtime& runtime);
+
+  void update(const float* previous);
+  double distance(int64_t row) const { return distances_[row]; }
+
+ private:
+  class Task;
+
+  void follow();
+  Steps steps_above(double distance) const;
+  Steps steps_below(double distance) const;
+
+  const Rows x_;
+  const float* centroids_;
+  const int64_t k_, padded_k_;
+  Runtime& runtime_;
+  const double margin_, steps_per_length_;
+  int64_t* labels_;
+  Array<double> distances_;
+  std::vector<Steps> moves_, no_moves_;  // (padded_k_)
+  Array<Steps> bounds_;                  // (rows, padded_k_): under each distance, the own one too
+};
+
+}  // namespace vqcore::cpu

@@ -66,6 +66,7 @@ endfunction()
 add_instruction_set(portable 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 8 -mavx2 -mfma -mbmi)
+  add_instruction_set(avx_vnni 8 -mavx2 -mavxvnni -mfma -mbmi)
   add_instruction_set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mbmi)
 endif()
 

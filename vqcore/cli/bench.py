@@ -46,7 +46,7 @@ def bench(
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     isa: Annotated[
         list[str] | None,
-        typer.Option(help="avx512_vnni, avx2, portable or all. Default: the one in use."),
+        typer.Option(help="avx512_vnni, avx_vnni, avx2, portable or all. Default: the one in use."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios: .png, .svg or .pdf.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a torch.profiler trace: .json.")] = None,

@@ -68,6 +68,15 @@ def _cluster_weights(labels: Tensor, weights: Tensor, k: int) -> Tensor:
     return weights.new_zeros(k).index_add_(0, labels, weights)
 
 
+def _cluster_means(x: Tensor, weights: Tensor, labels: Tensor, if_empty: Tensor) -> Tensor:
+    counts = _cluster_weights(labels, weights, len(if_empty))[:, None]
+    sums = torch.zeros_like(if_empty).index_add_(0, labels, weights[:, None] * x)
+    means = (sums / counts).where(counts > 0, if_empty)
+    # A second pass removes the first one's rounding, so that equal rows have their own mean.
+    rest = torch.zeros_like(sums).index_add_(0, labels, weights[:, None] * (x - means[labels]))
+    return means + (rest / counts).where(counts > 0, 0)
+
+
 def lloyd(
     x: Tensor,
     centroids: Tensor,
@@ -88,11 +97,7 @@ def lloyd(
     while iterations < max_iters:
         iterations += 1
         previous = centroids.double()
-        sums = torch.zeros_like(previous).index_add_(0, labels, weights[:, None] * x)
-        means = (sums / counts[:, None]).where(counts[:, None] > 0, previous)
-        # A second pass removes the first one's rounding, so that equal rows have their own mean.
-        rest = torch.zeros_like(sums).index_add_(0, labels, weights[:, None] * (x - means[labels]))
-        means += (rest / counts[:, None]).where(counts[:, None] > 0, 0)
+        means = _cluster_means(x, weights, labels, previous)
         empty = (counts == 0).nonzero()[:, 0]
         far = _far_rows(x, distances * (weights > 0), len(empty))
         means[empty[: len(far)]] = x[far]
@@ -154,6 +159,7 @@ def seed_centroids(
         candidates = torch.cat([candidates, fresh])
         masses = _cluster_weights(owners, weights, len(candidates))
         done += 1
+    candidates = _cluster_means(x.double(), weights, owners, candidates.double()).to(x.dtype)
 
     # Greedy k-means++: of a few trials, keep the one that lowers the cost most.
     trials = 2 + int(math.log(k))

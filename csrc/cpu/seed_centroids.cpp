@@ -30,7 +30,7 @@ class Lottery {
   Array<double> running_;
 };
 
-// Distinct rows of x, each with the weight of the rows nearest to it.
+// For each distinct row sampled, the mean and the weight of the rows nearest to it.
 template <class Real>
 struct Candidates {
   std::vector<Real> values;
@@ -105,13 +105,18 @@ Candidates<Real> sample_candidates(const WeightedRows& x, const SeedParams& para
 
   // A copy of an earlier candidate owns no row. The first candidate always stays.
   int64_t kept = 1;
+  std::vector<int64_t> places(chosen.size());
   for (size_t i = 1; i < chosen.size(); ++i) {
+    places[i] = masses[i] > 0 ? kept : -1;
     chosen[kept] = chosen[i];
     masses[kept] = masses[i];
     kept += masses[i] > 0;
   }
   masses.resize(kept);
-  return {gather<Real>(x, chosen.data(), kept), masses};
+  for (int64_t& owner : owners) owner = places[owner];
+  std::vector<Real> values = gather<Real>(x, chosen.data(), kept);
+  Means<Real>(x, kept, runtime).update(owners.data(), values.data());
+  return {std::move(values), std::move(masses)};
 }
 
 // Greedy k-means++. The candidates are packed as a codebook, so the screen rules out most of the

@@ -9,8 +9,8 @@ namespace vqcore::cuda {
 // Each round gives every problem as many places as the fullest needs. The rest hold NaN, which is
 // never nearest, so they have no mass.
 struct Candidates {
-  Rows rows;       // (B, M, d) Real
-  double* masses;  // (B, M) the weight of the rows nearest to each
+  Rows rows;       // (B, M, d) Real: the mean of the rows nearest to each row sampled
+  double* masses;  // (B, M) and their weight
   Workspace workspace;
 };
 

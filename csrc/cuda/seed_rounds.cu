@@ -85,6 +85,20 @@ __global__ void __launch_bounds__(kBlock)
   sampling.owners[flat] = first + fresh_owners[flat];
 }
 
+// One thread an element of the candidates. The sums are about each cluster's first member.
+__global__ void __launch_bounds__(kBlock, 4)
+    average_kernel(Rows x, Clusters all, void* candidates, Dtype dtype, double* masses) {
+  const int64_t element = thread_in_grid(), number = element / all.dim, column = element % all.dim;
+  if (number >= all.batch * all.k) return;
+  const Cluster cluster = all.clusters[number];
+  const double mass = all.weight(cluster);
+  if (column == 0) masses[number] = mass;
+  if (cluster.size == 0) return;
+  const Vector base = vector_at(x, number / all.k, all.members[cluster.first_member]);
+  store_element(candidates, dtype, element,
+                load_element<double>(base, column) + all.sum(cluster, column) / mass);
+}
+
 class Sampler {
  public:
   Sampler(const SeedParams& params, Runtime& runtime)
@@ -143,7 +157,10 @@ class Sampler {
 
   Candidates candidates() {
     Candidates all = gathered(0);
-    weigh(all.masses);
+    ClusterSummer summer(x_, places_, runtime_);
+    launch(average_kernel, ceil_div(x_.batch * places_ * x_.dim, kBlock), kBlock, 0, stream_, x_,
+           summer.sum(membership(), Origin::kFirstMember), const_cast<void*>(all.rows.data), real_,
+           all.masses);
     return all;
   }
 
@@ -178,12 +195,13 @@ class Sampler {
     return result;
   }
 
+  Membership membership() const { return {sampling_.owners, params_.weights, nullptr, nullptr}; }
+
   void weigh(double* masses) {
     Rows no_columns = x_;
     no_columns.dim = 0;
     ClusterSummer summer(no_columns, places_, runtime_);
-    const Membership membership{sampling_.owners, params_.weights, nullptr, nullptr};
-    write_cluster_sums(summer.sum(membership, Origin::kZero), Dtype::kFloat64, nullptr, masses,
+    write_cluster_sums(summer.sum(membership(), Origin::kZero), Dtype::kFloat64, nullptr, masses,
                        stream_);
   }
 

@@ -47,6 +47,12 @@ def test_finds_small_far_clusters(device, seed):
     assert sorted(on(device, vqcore.kmeans, x, 9, seed=seed).counts.tolist()) == [2] * 8 + [1000]
 
 
+def test_every_row_counts_towards_the_start_though_few_are_sampled(device):
+    x = torch.randn(600, 20) + 100 * torch.eye(20)[torch.arange(600) % 3]
+    start = on(device, vqcore.seed_centroids, x, 3, seed=0)
+    torch.testing.assert_close(start[start.argmax(1).argsort()], x.view(200, 3, 20).mean(0))
+
+
 def test_seed_none_draws_from_torch(device):
     x = torch.randn(100, 3)
 

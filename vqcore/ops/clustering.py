@@ -123,7 +123,8 @@ def seed_centroids(
 ) -> Tensor:
     """k starting centroids by k-means|| (Bahmani et al. 2012).
 
-    Each round samples about `oversampling * k` rows; greedy k-means++ and Lloyd reduce them to k.
+    Each round samples about `oversampling * k` rows, which then move to the means of the rows
+    nearest to them. Greedy k-means++ and Lloyd reduce those to k.
     `x` is flattened to (N, d) unless `batched`, when it is (B, N, d) and the result (B, k, d).
     `seed=None` draws the seed from torch's generator. See `kmeans` for arrays, chunks and `group`.
     """

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vqcore.ops.streaming.problem import Block, Problem, weight_by_label
-from vqcore.ops.sums import cluster_sums
+from vqcore.ops.streaming.means import cluster_means, weighted_sums
+from vqcore.ops.streaming.problem import Problem, weight_by_label
 
 
 class _Totals(NamedTuple):
@@ -43,32 +43,14 @@ def _assign(problem: Problem, centroids: Tensor, labels: Tensor) -> _Totals:
         for block in problem.blocks():
             indices, distances = block.nearest(centroids)
             labels[block.span] = indices
-            totals.sums.add_(_weighted_sums(problem, block, indices, k))
+            totals.sums.add_(weighted_sums(problem, block, indices, k))
             totals.counts.add_(weight_by_label(block.weights, indices, k))
             totals.inertia.add_(block.weights @ distances)
     return totals
 
 
-def _weighted_sums(problem: Problem, block: Block, labels: Tensor, k: int) -> Tensor:
-    rows = block.rows.to(torch.float64, copy=problem.given_weights is not None)
-    if problem.given_weights is not None:
-        rows *= block.weights[:, None]
-    return cluster_sums(rows, labels, k)[0]
-
-
 def _move(problem: Problem, centroids: Tensor, labels: Tensor, totals: _Totals) -> Tensor:
-    counts = totals.counts[:, None]
-    means = (totals.sums / counts).where(counts > 0, centroids)
-    if centroids.dtype == torch.float64:
-        # A second pass removes the first one's rounding, so that equal rows have their own mean.
-        with problem.adding_up(means.numel()) as message:
-            rest = message.view_as(means)
-            for block in problem.blocks():
-                own = labels[block.span]
-                centred = block._replace(rows=block.rows - means[own])
-                rest += _weighted_sums(problem, centred, own, len(means))
-        means += (rest / counts).where(counts > 0, 0)
-
+    means = cluster_means(problem, labels, totals.sums, totals.counts, centroids)
     empty = (totals.counts == 0).nonzero()[:, 0]
     if len(empty) and totals.inertia > 0:
         far = _far_rows(problem, centroids, len(empty))

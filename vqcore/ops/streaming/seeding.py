@@ -5,6 +5,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
+from vqcore.ops.streaming.means import cluster_means, weighted_sums
 from vqcore.ops.streaming.problem import Problem, weight_by_label
 
 # Philox streams, as in csrc/common/seeding.h.
@@ -38,7 +39,7 @@ def seed_problem(problem: Problem, seed: int, k: int, rounds: int, oversampling:
             break
         quota = k * (oversampling if done < rounds else max(oversampling, 2.0))
         pool.admit(pool.sample(seed, _FIRST_ROUND_STREAM + done, quota))
-    return _reduce(pool.rows, pool.masses, k, seed, uniform)
+    return _reduce(pool.means(), pool.masses, k, seed, uniform)
 
 
 def _pick_by_weight(problem: Problem, uniform: float) -> list[int]:
@@ -104,6 +105,15 @@ class _Candidates:
                 totals[:-1] += weight_by_label(block.weights, labels, len(self.rows))
                 totals[-1] += block.weights @ distances
         self.masses, self.cost = totals[:-1], totals[-1].item()
+
+    def means(self) -> Tensor:
+        """Of the rows nearest to each candidate."""
+        problem = self._problem
+        with problem.adding_up(self.rows.numel()) as message:
+            sums = message.view_as(self.rows)
+            for block in problem.blocks():
+                sums += weighted_sums(problem, block, self._owners[block.span].long(), len(sums))
+        return cluster_means(problem, self._owners, sums, self.masses, self.rows).to(self.rows)
 
 
 def _reduce(candidates: Tensor, masses: Tensor, k: int, seed: int, uniform: float) -> Tensor:

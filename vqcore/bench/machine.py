@@ -2,6 +2,7 @@
 
 import os
 import platform
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -91,13 +92,18 @@ def _best_rate(amount: float, run: Callable[[], Any], device: torch.device) -> f
 
 
 def _spin_rate(narrow: bool) -> float:
-    threads = torch.get_num_threads()
+    """By each thread's own clock, since new threads may share one core for a while."""
+
+    def spin(_: int) -> float:
+        operations, seconds, start = 0.0, 0.0, time.thread_time()
+        while not seconds:  # that clock can be coarse
+            operations += _C.spin(narrow, SPIN_STEPS)
+            seconds = time.thread_time() - start
+        return operations / seconds / 1e9
+
+    threads = min(torch.get_num_threads(), os.cpu_count() or 1)
     with ThreadPoolExecutor(threads) as pool:
-
-        def spin() -> float:
-            return sum(pool.map(partial(_C.spin, narrow), [SPIN_STEPS] * threads))
-
-        return _best_rate(spin(), spin, torch.device("cpu"))
+        return max(sum(pool.map(spin, range(threads))) for _ in range(4 * _TRIES))
 
 
 def _matmul_rate(dtype: torch.dtype, device: torch.device) -> float:

@@ -82,7 +82,7 @@ def test_each_instruction_set_gets_a_result_from_one_timing_of_the_peers(race):
 
     peer = Contender("a", race.contender("a", {1: [2]}))
     report = race.run(ours, [peer], isas=["all"], repeats=1)
-    expected = list(zip(isas, [2, 4, 8], strict=False))
+    expected = [(isa, 2 ** (place + 1)) for place, isa in enumerate(isas)]
     assert [(result.isa, result.contenders[1].ratio) for result in report.results] == expected
     assert [(s.isa, s.worst_ratio) for s in report.summaries if s.against == "a"] == expected
     assert race.log.count("a") == 2 and _C.current_isa() == before

@@ -17,9 +17,11 @@ from vqcore.cli import main
 
 # With nothing random in a step, two processes must take the steps that one takes.
 SENTENCES = toy_corpus.TINY | {"dropout": 0, "word_dropout": 0, "precision": "float32"}
+# Seeding turns a last bit into other centroids, so it runs once, before any rounding differs. An
+# untrained encoder's vectors lie close: with few codes and small steps, none is near a tie.
+ONE_CLUSTERING = {"pretrain_epochs": 0, "epochs": 1, "codebook_size": 4, "learning_rate": 0.01}
 COMMANDS = {
-    # Seeding turns a last bit into other centroids, so it runs once, before any rounding differs.
-    "kmeans": ["sentences", "--data=toy.txt", SENTENCES | {"pretrain_epochs": 0, "epochs": 1}],
+    "kmeans": ["sentences", "--data=toy.txt", SENTENCES | ONE_CLUSTERING],
     "vq": ["sentences", "--data=toy.txt", SENTENCES | {"method": "vq"}],
     "dvq-ema": ["sentences", "--data=toy.txt", SENTENCES | {"method": "dvq-ema"}],
     "stochastic": ["sentences", "--data=toy.txt", SENTENCES | {"method": "stochastic"}],

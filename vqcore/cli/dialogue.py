@@ -20,7 +20,7 @@ from vqcore.cli.options import (
     read_input,
 )
 from vqcore.cli.output import Json, print_figures, print_lines, print_table, printable
-from vqcore.cli.presets import with_preset_flags
+from vqcore.cli.presets import given, with_preset_flags
 from vqcore.dialogue.decoding import Decoding
 from vqcore.dialogue.settings import PRESETS
 from vqcore.errors import UserError
@@ -60,7 +60,7 @@ def train(
         device=device,
         precision=precision,
         checkpoint_seconds=checkpoint_seconds,
-        **{name: value for name, value in overrides.items() if value is not None},
+        **given(overrides),
     )
 
 

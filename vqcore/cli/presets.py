@@ -24,6 +24,10 @@ def with_preset_flags(presets: Mapping[str, Any]) -> Callable[[Command], Command
     return decorate
 
 
+def given(overrides: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in overrides.items() if value is not None}
+
+
 def _option(item: Field, presets: Mapping[str, Any]) -> inspect.Parameter:
     values = [str(getattr(preset, item.name)) for preset in presets.values()]
     shown = values[0] if len(set(values)) == 1 else " / ".join(values)

@@ -7,7 +7,7 @@ import typer
 
 from vqcore.cli.options import Device, Encoding
 from vqcore.cli.output import print_lines
-from vqcore.cli.presets import with_preset_flags
+from vqcore.cli.presets import given, with_preset_flags
 from vqcore.dialogue.settings import PRESETS as DIALOGUE_PRESETS
 from vqcore.sentences.settings import PRESETS as SENTENCE_PRESETS
 
@@ -37,7 +37,7 @@ def sentences(
     from vqcore.reproduce.sentences import reproduce  # matplotlib is slow to import
 
     out = out or Path(f"runs/reproduce/sentences-{preset}")
-    print_lines([reproduce(data, out, preset, only or (), device, _given(overrides))])
+    print_lines([reproduce(data, out, preset, only or (), device, given(overrides))])
 
 
 @app.command()
@@ -54,8 +54,4 @@ def dialogue(
     from vqcore.reproduce.dialogue import reproduce
 
     out = out or Path(f"runs/reproduce/dialogue-{preset}")
-    print_lines([reproduce(data, out, preset, device, encoding, _given(overrides))])
-
-
-def _given(overrides: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in overrides.items() if value is not None}
+    print_lines([reproduce(data, out, preset, device, encoding, given(overrides))])

@@ -19,7 +19,7 @@ from vqcore.cli.options import (
     read_input,
 )
 from vqcore.cli.output import Json, print_figures, print_lines
-from vqcore.cli.presets import with_preset_flags
+from vqcore.cli.presets import given, with_preset_flags
 from vqcore.errors import UserError
 from vqcore.sentences.settings import PRESETS
 
@@ -49,7 +49,7 @@ def train(
         device=device,
         precision=precision,
         checkpoint_seconds=checkpoint_seconds,
-        **{name: value for name, value in overrides.items() if value is not None},
+        **given(overrides),
     )
 
 

@@ -77,8 +77,9 @@ def _rates(results: Results) -> Figure | None:
     axes = figure.add_subplot()
     for name, (label, colour, marker) in _FULL_RUNS.items():
         if result := results.get(name):
-            rate = result.get("rate_nats", result["prior_nats"])
-            bound = result.get("elbo_nats", result["bound_nats"])
+            soft = "elbo_nats" in result
+            rate = result["rate_nats" if soft else "prior_nats"]
+            bound = result["elbo_nats" if soft else "bound_nats"]
             axes.plot(rate, bound - rate, marker, color=colour, label=f"{label} ({bound:.1f})")
     if yardstick := results.get(LANGUAGE_MODEL):
         nats, right = yardstick["nats"], axes.get_xlim()[1] * 1.1

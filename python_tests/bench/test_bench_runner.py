@@ -168,7 +168,11 @@ def test_our_score_is_checked(race, score, tolerance, passed):
 
 def test_contenders_get_equal_threads_and_the_best_blas(race, monkeypatch):
     threadpoolctl = pytest.importorskip("threadpoolctl")
-    monkeypatch.setenv("OPENBLAS_CORETYPE", "Nehalem")
+    # A copy: the machine may have BLAS settings of its own, and need them.
+    others = {
+        name: value for name, value in os.environ.items() if name not in timing.BLAS_OVERRIDES
+    }
+    monkeypatch.setattr(os, "environ", others | {"OPENBLAS_CORETYPE": "Nehalem"})
     monkeypatch.setattr(timing, "BEST_OPENBLAS_CORE", "SkylakeX")
     threads_before = torch.get_num_threads()
     seen = set()

@@ -62,9 +62,12 @@ def test_the_hierarchical_softmax_learns_and_reconstructs(toy_file, tmp_path, qu
 def test_the_stochastic_method_holds_its_rate(tmp_path, rate):
     data, out = write_corpus(tmp_path / "toy.txt", 800), tmp_path / "run"
     sizes = {"encoder_size": 16, "hidden_size": 24, "batch_size": 8, "learning_rate": 0.01}
-    run = train(data, out, method="stochastic", rate=rate, epochs=7, patience=0, **sizes)
+    # The KL's weight takes a thousand steps to reach 1; these epochs have twice as many.
+    run = train(data, out, method="stochastic", rate=rate, epochs=19, patience=0, **sizes)
+    fresh = tmp_path / "fresh.txt"
+    fresh.write_text("\n".join(toy_lines(1000, seed=1)), encoding="utf-8")
+    assert run.evaluate(fresh)["rate_nats"] == pytest.approx(rate, rel=0.15)
     figures = run.evaluate(samples=32)
-    assert figures["rate_nats"] == pytest.approx(rate, rel=0.15)
     assert figures["shuffled_ppl"] > figures["reconstruction_ppl"]
     assert figures["iw_nats"] < figures["elbo_nats"] + 0.2
     assert (out / "loss.png").read_bytes().startswith(b"\x89PNG")

@@ -55,7 +55,7 @@ def test_the_report_has_each_runs_own_figures_beside_the_papers(root):
         figures = sentences.load(root / f"out/{method}-256").evaluate()
         assert (float(ours), shown) == (pytest.approx(figures["paper_ppl"], 0.01), papers)
     counts = [len(rows_of(report, title)) for title in ("A larger C", "Figures", "Bounds")]
-    assert counts == [2, 15, 7]
+    assert counts == [2, 15, 9]
     for name in "figure1.png", "figure2.png", "figure3.png", "rate.png":
         assert name in report and (root / "out" / name).read_bytes().startswith(b"\x89PNG")
 

@@ -26,7 +26,8 @@ def experiments(preset: str) -> Iterator[Experiment]:
     on_a_cpu = preset != "paper"
     for method in METHODS:
         yield Experiment(f"{method}-256", "table1", {**_PAPERS_NETWORKS, "method": method})
-    yield Experiment("kmeans-256-c4", "compression", {**_PAPERS_NETWORKS, "compression": 4})
+    fewer_codes = {**_PAPERS_NETWORKS, "compression": 4}
+    yield Experiment("kmeans-256-c4", "compression", fewer_codes, _SAMPLES)
 
     yield Experiment("kmeans", "bounds", {}, _SAMPLES)
     yield Experiment("stochastic", "bounds", {"method": "stochastic"}, _SAMPLES)

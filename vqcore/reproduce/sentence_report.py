@@ -57,7 +57,7 @@ def _codebooks(results: Results) -> str:
 
 def _bounds(results: Results) -> str:
     rows: list[list[Cell]] = []
-    for name in "kmeans", "stochastic":
+    for name in "kmeans", "kmeans-256-c4", "stochastic":
         ours = results.get(name, {})
         for bound, meaning, rate in (
             ("bound", "the nearest codes", "prior_nats"),

@@ -46,7 +46,8 @@ def test_the_kernels_are_clean_under_address_and_undefined_sanitizers(tree):
         "ASAN_OPTIONS": "detect_leaks=0",
     }
     tests = ["python_tests/ops", "python_tests/softmax", "-k", "not test_process"]
-    assert run_tests(tree, *tests, **sanitizer) == 0
+    # A sanitizer ends the process, and a captured report would be lost with it.
+    assert run_tests(tree, *tests, "--capture=sys", **sanitizer) == 0
 
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")

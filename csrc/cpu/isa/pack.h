@@ -15,7 +15,7 @@ Extent pack(const Codes<Real>& codes, const Screen& screen, int64_t begin, int64
   for (int64_t first = begin; first < end; first += kLanes) {
     const int count = int(greater<int64_t>(0, lesser<int64_t>(codes.count - first, kLanes)));
     const auto code_at = [&](int r) { return codes.data + (first + r) * codes.row_stride; };
-    const Rounded<Format> rounded =
+    const Rounded rounded =
         round_vectors<Format, Format::kCodeOffset>(codes, count, code_at, rounded_words);
     norms = maximum(norms, rounded.norm);
     residuals = maximum(residuals, rounded.residual);

@@ -35,11 +35,10 @@ VQ_INLINE int64_t word_stride(int64_t dim) {
 
 // What rounding found, with a lane for each vector. Norms and residuals are upper bounds, in the
 // vector's own unit. One that is too large or not finite is not screened: it has zeros throughout.
-template <class Format>
 struct Rounded {
   Floats unit, norm, residual;
   Floats least_square, most_square;  // bounds on the squared norm in the frame
-  Vector<typename Format::Sum> element_sum;
+  Ints element_sum;                  // for the integer formats
 };
 
 // Relative error of a squared norm that round_vectors measures, and of adding it to a score.
@@ -70,8 +69,8 @@ VQ_INLINE void for_each_part(const Real* vector, const Real* centre, Real zoom, 
 // Scales each of up to kLanes vectors so that its peak fills the format, and rounds it into
 // `words`. Taken together, they share the sums across lanes, the division and the square roots.
 template <class Format, int kOffset, class Real, class VectorAt>
-VQ_INLINE Rounded<Format> round_vectors(const Codes<Real>& codes, int count, VectorAt vector_at,
-                                        uint32_t* words) {
+VQ_INLINE Rounded round_vectors(const Codes<Real>& codes, int count, VectorAt vector_at,
+                                uint32_t* words) {
   using Element = typename Format::Element;
   using Sum = typename Format::Sum;
   const int64_t dim = codes.dim, stride = word_stride<Format>(dim);
@@ -87,17 +86,17 @@ VQ_INLINE Rounded<Format> round_vectors(const Codes<Real>& codes, int count, Vec
   const Floats scales = Format::levels(dim) / fold_each(peaks, kMax);
 
   Floats squares[kLanes], residuals[kLanes];
-  Vector<Sum> sums[kLanes];
+  Vector<uint32_t> sums[kLanes];  // they may wrap: a NaN rounds to the least integer
   for (int r = 0; r < kLanes; ++r) {
     Floats square{}, residual{};
-    Vector<Sum> sum{};
+    Vector<uint32_t> sum{};
     const auto round = [&, scale = splat(scales[r])](int64_t i, Floats part) {
       const Floats scaled = part * scale;
       const Vector<Sum> rounded = Format::round(scaled);
       const Floats lost = scaled - to_floats(rounded);
       square = multiply_add(scaled, scaled, square);
       residual = multiply_add(lost, lost, residual);
-      sum += rounded;
+      sum += Vector<uint32_t>(rounded);
       store(reinterpret_cast<Element*>(words + r * stride) + i,
             __builtin_convertvector(rounded + Sum(kOffset), Vector<Element>));
     };
@@ -118,7 +117,7 @@ VQ_INLINE Rounded<Format> round_vectors(const Codes<Real>& codes, int count, Vec
           kept(square_root(fold_each(residuals, kSum)) * (1 + error)),
           kept(square * (1 - error)),
           kept(square * (1 + error)),
-          kept(fold_each(sums, kSum))};
+          kept(Ints(fold_each(sums, kSum)))};
 }
 
 template <class Real>

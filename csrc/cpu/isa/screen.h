@@ -33,7 +33,7 @@ struct RowBlock {
       : words(static_cast<uint32_t*>(scratch)), dim(codes.dim) {
     constexpr bool kExactSums = std::is_integral_v<Sum>;
     for (int first = 0; first < round_up(count, kTileRows); first += kLanes) {
-      const Rounded<Format> rows = round_vectors<Format, 0>(
+      const Rounded rows = round_vectors<Format, 0>(
           codes, count - first, [&](int r) { return row_at(first + r); },
           words + first * word_stride<Format>(dim));
       const Floats errors = product_error(rows.norm, rows.residual, extent.norm, extent.residual,
@@ -43,7 +43,8 @@ struct RowBlock {
       store(least_square + first, rows.least_square);
       store(most_square + first, rows.most_square);
       store(error + first, to_floats(bounds));
-      store(start + first, bounds - Sum(Format::kCodeOffset) * rows.element_sum);
+      const Ints offsets = Format::kCodeOffset * rows.element_sum;
+      store(start + first, bounds - __builtin_convertvector(offsets, Vector<Sum>));
     }
   }
 

@@ -47,9 +47,9 @@ def _distances(results: Results) -> Figure | None:
                 (r["epoch"], r["l2_distance"]) for r in result["records"] if "l2_distance" in r
             ]
             axes.plot(*zip(*points, strict=True), "o-", color=_COLOURS[method], label=method)
-        axes.set(title=f"K = {size}", yscale="log")
+        axes.set_title(f"K = {size}")
         count_epochs(axes)
-    panels[0].set_ylabel("mean L2 distance to the code")
+    panels[0].set(ylabel="mean L2 distance to the code", ylim=(0, None))
     panels[0].legend()
     return figure
 

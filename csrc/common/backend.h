@@ -39,16 +39,24 @@ class Runtime {
   virtual bool interrupted() = 0;
 };
 
+// Every op, with what its launcher takes. Each backend defines a function of the same name.
+#define VQCORE_OPS(OP)                                   \
+  OP(nearest, NearestParams)                             \
+  OP(quantize, QuantizeParams)                           \
+  OP(quantize_backward, QuantizeBackwardParams)          \
+  OP(cluster_sums, ClusterSumsParams)                    \
+  OP(lloyd, LloydParams)                                 \
+  OP(seed_centroids, SeedParams)                         \
+  OP(cross_entropy, CrossEntropyParams)                  \
+  OP(cross_entropy_backward, CrossEntropyBackwardParams) \
+  OP(top_words, TopWordsParams)
+
+#define VQCORE_DECLARE_LAUNCHER(name, Params) void name(const Params& params, Runtime& runtime);
+
 struct Backend {
-  void (*nearest)(const NearestParams&, Runtime&);
-  void (*quantize)(const QuantizeParams&, Runtime&);
-  void (*quantize_backward)(const QuantizeBackwardParams&, Runtime&);
-  void (*cluster_sums)(const ClusterSumsParams&, Runtime&);
-  void (*lloyd)(const LloydParams&, Runtime&);
-  void (*seed_centroids)(const SeedParams&, Runtime&);
-  void (*cross_entropy)(const CrossEntropyParams&, Runtime&) = nullptr;
-  void (*cross_entropy_backward)(const CrossEntropyBackwardParams&, Runtime&) = nullptr;
-  void (*top_words)(const TopWordsParams&, Runtime&) = nullptr;
+#define VQCORE_MEMBER(name, Params) void (*name)(const Params&, Runtime&);
+  VQCORE_OPS(VQCORE_MEMBER)
+#undef VQCORE_MEMBER
 };
 
 // Each shared object defines this once, for its own device.

@@ -2,10 +2,11 @@
 
 // Shared functions are always inlined. An out-of-line copy compiled for one instruction set could
 // be the one that the linker keeps for all of them.
+#define VQ_HOST_INLINE inline __attribute__((always_inline))
 #ifdef __CUDACC__
 #define VQ_INLINE __host__ __device__ __forceinline__
 #else
-#define VQ_INLINE inline __attribute__((always_inline))
+#define VQ_INLINE VQ_HOST_INLINE
 #endif
 
 #include <cstdint>

@@ -16,15 +16,8 @@ void until_interrupted(const Params& params, Runtime& runtime) {
 }  // namespace
 
 const Backend& backend() {
-  static const Backend kBackend{until_interrupted<cpu::nearest>,
-                                until_interrupted<cpu::quantize>,
-                                until_interrupted<cpu::quantize_backward>,
-                                until_interrupted<cpu::cluster_sums>,
-                                until_interrupted<cpu::lloyd>,
-                                until_interrupted<cpu::seed_centroids>,
-                                until_interrupted<cpu::cross_entropy>,
-                                until_interrupted<cpu::cross_entropy_backward>,
-                                until_interrupted<cpu::top_words>};
+#define VQCORE_ENTRY(name, Params) until_interrupted<cpu::name>,
+  static const Backend kBackend{VQCORE_OPS(VQCORE_ENTRY)};
   return kBackend;
 }
 

@@ -87,7 +87,7 @@ void Codebook<Real>::choose_frame() {
   }
   std::copy(mean.begin(), mean.end(), centre_.begin());
   if (typical > 0) {
-    const int limit = kMaxZoomExponent<Real>;
+    const int limit = kMaxScaleExponent<Real>;
     codes_.zoom = std::ldexp(Real(1), std::clamp(-std::ilogb(typical) / 2, -limit, limit));
   }
 }

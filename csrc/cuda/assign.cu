@@ -1,6 +1,6 @@
 // Chooses the path of a search, and runs its stages.
-#include "common/bound.h"
 #include "cuda/assign.h"
+#include "cuda/bound.h"
 #include "cuda/path.h"
 
 namespace vqcore::cuda {

@@ -2,8 +2,8 @@
 // that finds the nearest of a few codes with them.
 #pragma once
 
-#include "common/bound.h"
 #include "common/distance.h"
+#include "cuda/bound.h"
 #include "cuda/team.h"
 
 namespace vqcore::cuda {

@@ -1,6 +1,6 @@
 // Chooses the frame from a sample, by order statistics, so that far vectors do not move it.
 // Any frame gives exact results. A good one leaves fewer rows undecided.
-#include "common/bound.h"
+#include "cuda/bound.h"
 #include "cuda/search.h"
 #include "cuda/team.h"
 
@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads) frame_kernel(Rows centred, Rows x, F
   if (warp_in_block() > 0) return;
   const int typical = warp_reduce(half_warp_quantile(shared.shortfalls[lane()], true, 1), Least{});
   const int exponent = typical == kNoSize ? 0 : kTypicalExponent + typical;
-  constexpr int kLimit = kMaxZoomExponent<Real>;
+  constexpr int kLimit = kMaxScaleExponent<Real>;
   if (lane() == 0) frame.zooms[problem] = ldexp(1.0, greater(-kLimit, lesser(exponent, kLimit)));
 }
 

@@ -1,5 +1,5 @@
 // Moves rows and codes to the frame, rounds them to float16, and measures what the rounding lost.
-#include "common/bound.h"
+#include "cuda/bound.h"
 #include "cuda/search.h"
 #include "cuda/team.h"
 

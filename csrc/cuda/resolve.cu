@@ -1,5 +1,5 @@
 // Between the screen's two passes: decides the rows whose runner-up cannot win.
-#include "common/bound.h"
+#include "cuda/bound.h"
 #include "cuda/search.h"
 
 namespace vqcore::cuda {

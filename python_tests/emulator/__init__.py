@@ -18,8 +18,6 @@ SOURCE = Path(__file__).parent
 ROOT = SOURCE.parents[1]
 SANITIZE = os.environ.get("VQCORE_EMULATOR_SANITIZE") == "1"
 BUILD = ROOT / "build" / f"emulator-{sys.implementation.cache_tag}{'-asan' * SANITIZE}"
-OPS = ["nearest", "_quantize", "_quantize_backward", "_cluster_sums", "_lloyd", "_seed_centroids"]
-OPS += ["_cross_entropy", "_cross_entropy_backward", "_top_words", "_contested"]
 
 
 class Device(ctypes.Structure):
@@ -67,17 +65,22 @@ def build(target):
     return BUILD / f"{target}.so"
 
 
+def _ops():
+    from vqcore.ops.extension import compiled_ops  # not at the top, as test_ptx.py needs no build
+
+    return [name for name in compiled_ops if name != "_moving_averages"]
+
+
 @functools.cache
 def _engine():
-    import vqcore  # noqa: F401 (defines the ops; not at the top, as test_ptx.py needs no build)
-
+    ops = _ops()
     engine = ctypes.CDLL(build("emulator"))
     engine.emulator_select.argtypes = [ctypes.c_void_p, Device, ctypes.c_uint64]
     engine.emulator_counts.restype = Counts
     engine.emulator_call.restype = ctypes.c_char_p
 
     schemas = torch.library.Library("vqcore_emulator", "DEF")
-    for name in OPS:
+    for name in ops:
         schema = getattr(torch.ops.vqcore, name).default._schema
         schemas.define(str(schema).removeprefix("vqcore::"))
         schemas.impl(name, torch.library.fallthrough_kernel, "Autograd")
@@ -111,7 +114,7 @@ def emulate(device, *, seed=0, path=None, kernels="kernels"):
     ):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name in OPS:
+            for name in _ops():
                 library.impl(name, getattr(torch.ops.vqcore_emulator, name), "CPU")
         yield
 

@@ -156,16 +156,8 @@ void run(const Params& params, Runtime& host) {
 }  // namespace emulator
 
 const vqcore::Backend& vqcore::backend() {
-  using emulator::run;
-  static const Backend wrapped{run<&Backend::nearest>,
-                               run<&Backend::quantize>,
-                               run<&Backend::quantize_backward>,
-                               run<&Backend::cluster_sums>,
-                               run<&Backend::lloyd>,
-                               run<&Backend::seed_centroids>,
-                               run<&Backend::cross_entropy>,
-                               run<&Backend::cross_entropy_backward>,
-                               run<&Backend::top_words>};
+#define VQCORE_ENTRY(name, Params) emulator::run<&Backend::name>,
+  static const Backend wrapped{VQCORE_OPS(VQCORE_ENTRY)};
   return wrapped;
 }
 

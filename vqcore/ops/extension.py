@@ -39,6 +39,7 @@ def _load_cuda() -> tuple[list[str], str | None]:
 cuda_architectures, _why_no_cuda = _load_cuda()
 
 library = torch.library.Library("vqcore", "DEF")
+compiled_ops: list[str] = []  # the names of those that each backend implements
 
 _INVALID_ARGUMENT = "invalid argument: "  # how csrc/common/backend.h marks a caller's mistake
 
@@ -62,8 +63,10 @@ def define_op(
     torch.library.register_fake(f"vqcore::{name}", fake, lib=library)
     if implementation:
         library.impl(name, implementation, "CompositeExplicitAutograd")
-    elif _why_no_cuda:
-        library.impl(name, _refuse_cuda, "CUDA")
+    else:
+        compiled_ops.append(name)
+        if _why_no_cuda:
+            library.impl(name, _refuse_cuda, "CUDA")
     op = getattr(torch.ops.vqcore, name).default
 
     def call(*args: Any) -> Any:

@@ -54,21 +54,35 @@ target_compile_definitions(python_module PRIVATE
   VQCORE_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
   VQCORE_TORCH_VERSION="${TORCH_VERSION}")
 
-function(add_instruction_set name lanes)
+# Compiles csrc/cpu/isa with the header sets/NAME.h, for vectors of `lanes` floats. The other
+# arguments are the features that the compiler may use, and that a machine must have to run it.
+function(add_instruction_set name processors lanes)
+  if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "${processors}")
+    set(instruction_sets "${instruction_sets} ABSENT(${name})" PARENT_SCOPE)
+    return()
+  endif()
   add_library(isa_${name} OBJECT csrc/cpu/isa/table.cpp)
   target_link_libraries(isa_${name} PRIVATE vqcore_options)
   target_compile_definitions(isa_${name} PRIVATE
-    VQCORE_ISA=${name} VQCORE_LANES=${lanes} VQCORE_ISA_HEADER="cpu/isa/${name}.h")
-  target_compile_options(isa_${name} PRIVATE ${ARGN})
+    VQCORE_ISA=${name} VQCORE_LANES=${lanes} VQCORE_ISA_HEADER="cpu/isa/sets/${name}.h")
   target_link_libraries(_C PRIVATE isa_${name})
+  set(runs true)
+  foreach(feature ${ARGN})
+    target_compile_options(isa_${name} PRIVATE -m${feature})
+    string(APPEND runs "&&HAS(${feature})")
+  endforeach()
+  string(REPLACE "HAS(avxvnni)" "has_avxvnni()" runs "${runs}")
+  set(instruction_sets "${instruction_sets} BUILT(${name},${runs})" PARENT_SCOPE)
 endfunction()
 
-add_instruction_set(portable 4)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_instruction_set(avx2 8 -mavx2 -mfma -mbmi)
-  add_instruction_set(avx_vnni 8 -mavx2 -mavxvnni -mfma -mbmi)
-  add_instruction_set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mbmi)
-endif()
+# The one list of instruction sets, fastest first.
+set(x86 "x86_64|AMD64")
+add_instruction_set(avx512_vnni ${x86} 16 avx512f avx512bw avx512dq avx512vl avx512vnni fma bmi)
+add_instruction_set(avx_vnni ${x86} 8 avx2 avxvnni fma bmi)
+add_instruction_set(avx2 ${x86} 8 avx2 fma bmi)
+add_instruction_set(portable .* 4)
+set_source_files_properties(csrc/cpu/dispatch.cpp PROPERTIES
+  COMPILE_DEFINITIONS "VQCORE_INSTRUCTION_SETS=${instruction_sets}")
 
 install(TARGETS _C DESTINATION .)
 

@@ -1,7 +1,7 @@
+// CMakeLists.txt lists the instruction sets, fastest first, as VQCORE_INSTRUCTION_SETS. Each is
+// BUILT(name, whether this machine runs it) or, if it is for another architecture, ABSENT(name).
 #include "cpu/dispatch.h"
 
-#include <algorithm>
-#include <array>
 #include <stdexcept>
 
 #ifdef __x86_64__
@@ -11,11 +11,12 @@
 namespace vqcore::cpu {
 
 // clang-format off
-namespace avx512 { extern const KernelTable kTable; }
-namespace avx_vnni { extern const KernelTable kTable; }
-namespace avx2 { extern const KernelTable kTable; }
-namespace portable { extern const KernelTable kTable; }
+#define BUILT(name, runs) namespace name { extern const KernelTable kTable; }
 // clang-format on
+#define ABSENT(name)
+VQCORE_INSTRUCTION_SETS
+#undef BUILT
+#undef ABSENT
 
 namespace {
 
@@ -24,36 +25,26 @@ struct Isa {
   const KernelTable* table;  // null if this machine cannot run it
 };
 
-std::array<Isa, 4> detect() {
-  std::array<Isa, 4> isas{{{"avx512_vnni", nullptr},
-                           {"avx_vnni", nullptr},
-                           {"avx2", nullptr},
-                           {"portable", &portable::kTable}}};
 #ifdef __x86_64__
-  __builtin_cpu_init();
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-      __builtin_cpu_supports("bmi")) {
-    isas[2].table = &avx2::kTable;
-    // Older Clangs' __builtin_cpu_supports does not know AVX-VNNI.
-    if (unsigned a, b, c, d; __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI)) {
-      isas[1].table = &avx_vnni::kTable;
-    }
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-      isas[0].table = &avx512::kTable;
-    }
-  }
-#endif
-  return isas;
+#define HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(#feature))
+
+// Older Clangs' __builtin_cpu_supports does not know it.
+bool has_avxvnni() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
 }
+#endif
+
+#define BUILT(name, runs) {#name, runs ? &name::kTable : nullptr},
+#define ABSENT(name) {#name, nullptr},
+const Isa kIsas[] = {VQCORE_INSTRUCTION_SETS};
 
 const Isa* first_available(const Isa* isa) {
   while (!isa->table) ++isa;
   return isa;
 }
 
-const std::array<Isa, 4> kIsas = detect();
-const Isa* current = first_available(kIsas.data());
+const Isa* current = first_available(kIsas);
 
 }  // namespace
 
@@ -65,16 +56,19 @@ std::vector<std::string> available_isas() {
   return names;
 }
 
-std::string current_isa() { return current->name; }
+const char* current_isa() { return current->name; }
 
 void limit_isa(const std::string& name) {
-  const auto named =
-      std::find_if(kIsas.begin(), kIsas.end(), [&](const Isa& isa) { return name == isa.name; });
-  if (named == kIsas.end()) {
-    throw std::invalid_argument("VQCORE_ISA must be avx512_vnni, avx_vnni, avx2 or portable, got " +
-                                name);
+  std::string known;
+  for (const Isa& isa : kIsas) {
+    if (name == isa.name) {
+      current = first_available(&isa);
+      return;
+    }
+    known += known.empty() ? "" : &isa + 1 == std::end(kIsas) ? " or " : ", ";
+    known += isa.name;
   }
-  current = first_available(&*named);
+  throw std::invalid_argument("VQCORE_ISA must be " + known + ", got " + name);
 }
 
 const KernelTable& kernel_table() { return *current->table; }

@@ -11,7 +11,7 @@ namespace vqcore::cpu {
 // Those that were built and that this machine runs, fastest first.
 std::vector<std::string> available_isas();
 
-std::string current_isa();
+const char* current_isa();
 
 // Uses the fastest available one that is no higher than `name`. Not while an op is running.
 void limit_isa(const std::string& name);

@@ -62,14 +62,14 @@ float Labels<Real>::bound_from(double distance) const {
 
 template <class Real>
 void Labels<Real>::take(int64_t row, const Query<Real>& query) {
-  labels_[row] = query.index;
-  distances_[row] = query.distance;
-  bounds_[row] = query.index < 0 ? 0 : bound_from(query.reach);
+  labels_[row] = query.best.index;
+  distances_[row] = query.best.distance;
+  bounds_[row] = query.best.index < 0 ? 0 : bound_from(query.radius);
 }
 
 template <class Real>
 void Labels<Real>::search_all() {
-  Codebook<Real>(rows_of(centroids_, k_, x_.dim), runtime_)
+  Index<Real>(rows_of(centroids_, k_, x_.dim), runtime_)
       .assign(
           x_, [](int64_t) { return kNoLimit; },
           [&](int64_t row, const Query<Real>& query) { take(row, query); }, Wanted::kRunnerUpToo);
@@ -135,8 +135,8 @@ void Labels<Real>::follow(const Moves& moves) {
   for (int64_t i = 0; i < far_count; ++i) {
     std::copy_n(centroids_ + moves.far[i] * dim, dim, &far_values[i * dim]);
   }
-  Codebook<Real> all(rows_of(centroids_, k_, dim), runtime_);
-  std::optional<Codebook<Real>> far;
+  Index<Real> all(rows_of(centroids_, k_, dim), runtime_);
+  std::optional<Index<Real>> far;
   if (far_count > 0) far.emplace(rows_of(far_values.data(), far_count, dim), runtime_);
 
   for_each_range(runtime_, x_.count, all.task_rows(x_), [&](int64_t begin, int64_t end) {
@@ -144,16 +144,16 @@ void Labels<Real>::follow(const Moves& moves) {
     Queue full(all, x_, Wanted::kRunnerUpToo, found_among_all);
 
     const auto found_among_far = [&](int64_t row, const Query<Real>& query) {
-      if (query.index < 0) return;
+      if (query.best.index < 0) return;
       const double own = distances_[row];
-      double rival = query.reach;
-      if (moves.far[query.index] == labels_[row]) {
+      double rival = query.radius;
+      if (moves.far[query.best.index] == labels_[row]) {
         // The runner-up is the rival.
-      } else if (own * margin_ < query.distance) {
-        rival = lesser(rival, query.distance);
-      } else if (query.distance * margin_ < own) {
-        labels_[row] = moves.far[query.index];
-        distances_[row] = query.distance;
+      } else if (own * margin_ < query.best.distance) {
+        rival = lesser(rival, query.best.distance);
+      } else if (query.best.distance * margin_ < own) {
+        labels_[row] = moves.far[query.best.index];
+        distances_[row] = query.best.distance;
         rival = lesser(rival, own);
       } else {
         return full.add(row, kNoLimit);

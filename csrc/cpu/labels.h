@@ -5,7 +5,7 @@
 // rows are searched against those centroids, and only the short moves are charged.
 #pragma once
 
-#include "cpu/codebook.h"
+#include "cpu/index.h"
 
 namespace vqcore::cpu {
 

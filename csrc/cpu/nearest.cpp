@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include "cpu/codebook.h"
+#include "cpu/index.h"
 #include "cpu/ops.h"
 
 namespace vqcore::cpu {
@@ -13,14 +13,14 @@ void nearest(const NearestParams& params, Runtime& runtime) {
     for_each_problem(runtime, x.batch, [&](int64_t problem) {
       int64_t* indices = params.indices + problem * x.count;
       Real* distances = static_cast<Real*>(params.distances) + problem * x.count;
-      Codebook<Real>(params.codebook.problem(problem), runtime)
+      Index<Real>(params.codebook.problem(problem), runtime)
           .assign(
               x.problem(problem), [](int64_t) { return kNoLimit; },
               [&](int64_t row, const Query<Real>& found) {
-                indices[row] = found.index;
-                distances[row] = found.index < 0 ? Real(NAN) : Real(found.distance);
+                indices[row] = found.best.index;
+                distances[row] = found.best.index < 0 ? Real(NAN) : Real(found.best.distance);
                 if (params.contested)
-                  params.contested[problem * x.count + row] = found.is_contested;
+                  params.contested[problem * x.count + row] = found.is_ambiguous;
               });
     });
   });

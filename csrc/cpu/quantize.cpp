@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstring>
 
-#include "cpu/codebook.h"
 #include "cpu/groups.h"
+#include "cpu/index.h"
 #include "cpu/ops.h"
 
 namespace vqcore::cpu {
@@ -29,7 +29,7 @@ void forward(const QuantizeParams& params, Runtime& runtime) {
     const auto output = [&](int64_t row) {
       return output_row(params.quantized, x.dtype, x.dim, first + row);
     };
-    Codebook<Real> codebook(params.codebook.problem(problem), runtime);
+    Index<Real> codebook(params.codebook.problem(problem), runtime);
     codebook.assign(
         x.problem(problem),
         [&](int64_t row) {
@@ -40,8 +40,8 @@ void forward(const QuantizeParams& params, Runtime& runtime) {
           return kSkipRow;
         },
         [&](int64_t row, const Query<Real>& found) {
-          const int64_t index = params.indices[first + row] = found.index;
-          distances[first + row] = index < 0 ? NAN : found.distance;
+          const int64_t index = params.indices[first + row] = found.best.index;
+          distances[first + row] = index < 0 ? NAN : found.best.distance;
           store(index < 0 ? not_a_row.data() : codebook.code(index), x.dim, x.dtype, output(row));
         });
   });

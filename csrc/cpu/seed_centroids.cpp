@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "common/seeding.h"
-#include "cpu/codebook.h"
+#include "cpu/index.h"
 #include "cpu/means.h"
 #include "cpu/ops.h"
 
@@ -57,16 +57,16 @@ Candidates<Real> sample_candidates(const WeightedRows& x, const SeedParams& para
     const int64_t fresh = int64_t(chosen.size()) - first;
     if (fresh == 0) return;
     const std::vector<Real> values = gather<Real>(x, &chosen[first], fresh);
-    Codebook<Real>(rows_of(values.data(), fresh, x.dim), runtime)
+    Index<Real>(rows_of(values.data(), fresh, x.dim), runtime)
         .assign(
             x,
             [&](int64_t row) {
               return x.weight(row) > 0 && distances[row] > 0 ? distances[row] : kSkipRow;
             },
             [&](int64_t row, const Query<Real>& found) {
-              if (!(found.distance < distances[row])) return;
-              owners[row] = first + found.index;
-              distances[row] = found.distance;
+              if (!(found.best.distance < distances[row])) return;
+              owners[row] = first + found.best.index;
+              distances[row] = found.best.distance;
             });
     masses.assign(chosen.size(), 0);
     for (int64_t row = 0; row < x.count; ++row) masses[owners[row]] += x.weight(row);
@@ -125,14 +125,14 @@ template <class Real>
 void pick_greedily(const Rows& candidates, const double* masses, const SeedParams& params,
                    Real* centroids, Runtime& runtime) {
   const int64_t count = candidates.count, dim = candidates.dim;
-  const Codebook<Real> packed(candidates, runtime);
+  const Index<Real> packed(candidates, runtime);
   std::vector<double> closest(count, kNoLimit);
-  std::vector<float> reach(round_up(count, kCodePadding));
+  std::vector<float> radii(round_up(count, kCodePadding));
   std::vector<uint32_t> improved_by(count, 1);
   const int trial_count = greedy_trials(params.k);
   std::vector<const Real*> tried(trial_count);
   const Trials<Real> trials{tried.data(),   trial_count,  masses,
-                            closest.data(), reach.data(), improved_by.data()};
+                            closest.data(), radii.data(), improved_by.data()};
 
   // Large tasks, because each one rounds the trials for itself.
   const int64_t size = greater<int64_t>(512, task_size(trial_count * (dim + 32) / 64, 512));
@@ -152,7 +152,7 @@ void pick_greedily(const Rows& candidates, const double* masses, const SeedParam
     for (int64_t i = 0; i < count; ++i) {
       if (!(improved_by[i] >> best & 1)) continue;
       closest[i] = distance(tried[best], packed.code(i), dim);
-      reach[i] = packed.screen_reach(closest[i]);
+      radii[i] = packed.screen_radius(closest[i]);
     }
 
     lottery.set([&](int64_t i) { return masses[i] * closest[i]; });

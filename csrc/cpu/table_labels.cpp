@@ -20,7 +20,7 @@ double choose_steps_per_length(const Rows& x, Runtime& runtime) {
   Rows sample = x;
   sample.count = lesser<int64_t>(x.count, 32);
   sample.row_stride *= x.count / sample.count;
-  return 0x1p13 * Codebook<float>(sample, runtime).zoom();
+  return 0x1p13 * Index<float>(sample, runtime).scale();
 }
 
 }  // namespace
@@ -29,12 +29,12 @@ double choose_steps_per_length(const Rows& x, Runtime& runtime) {
 // bounds and their rivals, then the whole exact search.
 class TableLabels::Task {
  public:
-  Task(TableLabels& table, Codebook<float>& codebook)
+  Task(TableLabels& table, Index<float>& index)
       : table_(table),
         x_(table.x_),
-        codebook_(codebook),
+        index_(index),
         read_(x_, kBlockRows),
-        exact_(codebook, x_, Wanted::kNearest, Taker{table}) {}
+        exact_(index, x_, Wanted::kNearest, Taker{table}) {}
 
   void run(int64_t row, int64_t end) {
     for (; row < end; ++row) {
@@ -42,9 +42,9 @@ class TableLabels::Task {
       upcoming_ = {uintptr_t(x_.row(0, row + 2)), uint64_t(x_.dim * element_size(x_.dtype))};
       if (const int64_t label = table_.labels_[row]; label >= 0) {
         if (table_.moves_[label] > 0) table_.distances_[row] = measure(row, values, label);
-        const bool is_settled = settle(row, values, table_.moves_.data());
+        const bool is_decided = refine(row, values, table_.moves_.data());
         fetch(upcoming_.bytes);
-        if (is_settled) continue;
+        if (is_decided) continue;
       }
       block_[waiting_] = {values, bounds(row), 0};
       block_rows_[waiting_++] = row;
@@ -59,8 +59,8 @@ class TableLabels::Task {
     TableLabels& table;
 
     void operator()(int64_t row, const Query<float>& query) const {
-      table.labels_[row] = query.index;
-      table.distances_[row] = query.distance;
+      table.labels_[row] = query.best.index;
+      table.distances_[row] = query.best.distance;
     }
   };
 
@@ -77,14 +77,13 @@ class TableLabels::Task {
 
   double measure(int64_t row, const float* values, int64_t code) {
     fetch(1024);
-    const double distance =
-        kernels<float>().reported_distance(values, codebook_.code(code), x_.dim);
+    const double distance = kernels<float>().reported_distance(values, index_.code(code), x_.dim);
     bounds(row)[code] = table_.steps_below(distance);
     return distance;
   }
 
   // Gives up on too many rivals, and on a near tie.
-  bool settle(int64_t row, const float* values, const Steps* moves) {
+  bool refine(int64_t row, const float* values, const Steps* moves) {
     int64_t& label = table_.labels_[row];
     double& best = table_.distances_[row];
     Steps limit = table_.steps_above(best);
@@ -111,8 +110,8 @@ class TableLabels::Task {
   }
 
   void renew_bounds() {
-    codebook_.bound_rows(block_, waiting_, table_.steps_per_length_,
-                         after(x_, block_rows_[waiting_ - 1]));
+    index_.bound_rows(block_, waiting_, table_.steps_per_length_,
+                      after(x_, block_rows_[waiting_ - 1]));
     for (int i = 0; i < waiting_; ++i) {
       const int64_t row = block_rows_[i];
       std::fill(bounds(row) + table_.k_, bounds(row) + table_.padded_k_, kMaxSteps);
@@ -120,14 +119,14 @@ class TableLabels::Task {
         table_.labels_[row] = block_[i].likeliest;
         table_.distances_[row] = measure(row, block_[i].row, block_[i].likeliest);
       }
-      if (!settle(row, block_[i].row, table_.no_moves_.data())) exact_.add(row, kNoLimit);
+      if (!refine(row, block_[i].row, table_.no_moves_.data())) exact_.add(row, kNoLimit);
     }
     waiting_ = 0;
   }
 
   TableLabels& table_;
   const Rows& x_;
-  Codebook<float>& codebook_;
+  Index<float>& index_;
   const RowReader<float> read_;
   Upcoming upcoming_{};
   Queue<float, Taker> exact_;
@@ -172,9 +171,9 @@ void TableLabels::update(const float* previous) {
 }
 
 void TableLabels::follow() {
-  Codebook<float> codebook(rows_of(centroids_, k_, x_.dim), runtime_);
-  for_each_range(runtime_, x_.count, codebook.task_rows(x_),
-                 [&](int64_t begin, int64_t end) { Task(*this, codebook).run(begin, end); });
+  Index<float> index(rows_of(centroids_, k_, x_.dim), runtime_);
+  for_each_range(runtime_, x_.count, index.task_rows(x_),
+                 [&](int64_t begin, int64_t end) { Task(*this, index).run(begin, end); });
 }
 
 // A whole step to spare, which is more than the defining distance can round by. A distance that

@@ -13,7 +13,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("always_screen", [](bool always) { vqcore::cpu::always_screens = always; });
   module.def("spin", [](bool narrow, int64_t steps) {
     const pybind11::gil_scoped_release unlocked;
-    const auto& kernels = vqcore::cpu::kernels<float>();
-    return (narrow ? kernels.narrow : kernels.wide).spin(steps);
+    const auto& products = vqcore::cpu::kernels<float>().products;
+    return (narrow ? products.narrow : products.wide).spin(steps);
   });
 }

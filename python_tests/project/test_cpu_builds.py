@@ -19,6 +19,11 @@ def output(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def isa_flags(name, lanes):
+    header = f'-DVQCORE_ISA_HEADER="cpu/isa/sets/{name}.h"'
+    return [f"-DVQCORE_ISA={name}", f"-DVQCORE_LANES={lanes}", header]
+
+
 @pytest.fixture
 def tree(tmp_path):
     ignored = shutil.ignore_patterns(".*", "build", "runs", "*.so", "__pycache__")
@@ -58,7 +63,7 @@ def test_clang_builds_kernels_that_pass(tree):
 
 @pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a cross compiler")
 def test_the_kernels_compile_for_aarch64():
-    isa = ["-DVQCORE_ISA=portable", "-DVQCORE_LANES=4", '-DVQCORE_ISA_HEADER="cpu/isa/portable.h"']
+    isa = [*isa_flags("portable", 4), "-DVQCORE_INSTRUCTION_SETS=ABSENT(avx2) BUILT(portable,true)"]
     for source in (ROOT / "csrc/cpu").rglob("*.cpp"):
         output("aarch64-linux-gnu-g++", *FLAGS, *isa, "-c", "-o", os.devnull, source)
 
@@ -66,7 +71,7 @@ def test_the_kernels_compile_for_aarch64():
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="there is one instruction set")
 def test_no_avx512_function_can_stand_in_for_a_shared_one(tmp_path):
     """The linker keeps any one copy of an inline function. With no -O, nothing else hides one."""
-    isa = ["-DVQCORE_ISA=avx512", "-DVQCORE_LANES=16", '-DVQCORE_ISA_HEADER="cpu/isa/avx512.h"']
+    isa = isa_flags("avx512_vnni", 16)
     table = ROOT / "csrc/cpu/isa/table.cpp"
     output("g++", *FLAGS, *isa, "-march=cascadelake", "-c", "-o", tmp_path / "table.o", table)
     symbols = output("nm", "--demangle", "--defined-only", tmp_path / "table.o").splitlines()

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
+from vqcore import _C
 from vqcore.cli.bench_tables import result_table, summary_table
 from vqcore.cli.output import Json, print_lines, printable
 from vqcore.errors import UserError
@@ -46,7 +47,7 @@ def bench(
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     isa: Annotated[
         list[str] | None,
-        typer.Option(help="avx512_vnni, avx_vnni, avx2, portable or all. Default: the one in use."),
+        typer.Option(help=f"{', '.join(_C.available_isas())} or all. Default: the one in use."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios: .png, .svg or .pdf.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a torch.profiler trace: .json.")] = None,

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/bound.h"
-#include "cpu/isa/distance.h"
+#include "cpu/isa/pair.h"
 #include "cpu/kernels.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
@@ -41,7 +41,7 @@ struct TwoLeast {
 };
 
 VQ_INLINE TwoLeast two_least(const Codes<float>& codes, const Floats* columns, Upcoming upcoming) {
-  const Floats cap = splat(kNeverSettle);
+  const Floats cap = splat(kNeverRefine);
   const uint32_t steps = uint32_t(ceil_div(codes.count, kDirectTile) * codes.dim);
   const uint32_t fetch_step = lesser<uint32_t>((uint32_t(upcoming.bytes) + steps - 1) / steps, 64);
   TwoLeast least{cap, cap};
@@ -50,7 +50,7 @@ VQ_INLINE TwoLeast two_least(const Codes<float>& codes, const Floats* columns, U
     Floats sums[kDirectTile] = {};
 #pragma GCC unroll 8
     for (int c = 0; c < kDirectTile; ++c) {
-      tile[c] = codes.data + lesser<int64_t>(first + c, codes.count - 1) * codes.row_stride;
+      tile[c] = codes[lesser<int64_t>(first + c, codes.count - 1)];
     }
     int64_t i = 0;
     do {
@@ -74,8 +74,9 @@ VQ_INLINE TwoLeast two_least(const Codes<float>& codes, const Floats* columns, U
 }
 
 inline uint64_t search_directly(const Codes<float>& codes, Query<float>* queries, int count,
-                                Wanted wanted, Upcoming upcoming, void* scratch) {
+                                bool wants_runner_up, Upcoming upcoming, void* scratch) {
   const double margin = reported_margin<float>(codes.dim);
+  // A sum rounds dim + 4 times, and the index over its low bits is worth one for each code.
   const double shrink = 1 - double(sum_error(codes.dim + 4 + kMaxDirectCodes)) - (margin - 1);
   Floats* columns = static_cast<Floats*>(scratch);
   upcoming.bytes /= kBlockRows / kLanes;
@@ -87,17 +88,15 @@ inline uint64_t search_directly(const Codes<float>& codes, Query<float>* queries
     for (int r = 0; r < rows; ++r) {
       Query<float>& query = queries[first + r];
       const int64_t code = bit_cast<int32_t>(float(least.best[r])) & (kMaxDirectCodes - 1);
-      const double distance =
-          reported_distance(query.row, codes.data + code * codes.row_stride, codes.dim);
+      const double distance = reported_distance(query.row, codes[code], codes.dim);
 
       // No other code is nearer than this, by any of the distances.
       const double others = least.second[r] * shrink;
       if (!(distance * margin < others && is_trusted_distance(least.second[r]))) {
         undecided |= uint64_t(1) << (first + r);
-      } else if (distance <= query.reach * margin) {
-        query.index = code;
-        query.distance = distance;
-        query.reach = wanted == Wanted::kNearest ? distance : lesser(query.reach, others);
+      } else if (distance <= query.radius * margin) {
+        query.best = {{distance, distance * (2 - margin), distance * margin}, code};
+        query.radius = wants_runner_up ? lesser(query.radius, others) : distance;
       }
     }
   }

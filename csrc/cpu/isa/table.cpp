@@ -1,34 +1,44 @@
-// Compiled once per instruction set, each time into its own namespace.
+// The list of tile products and collectors, and the other kernels. Compiled once per instruction
+// set, each time into its own namespace.
+#include "cpu/isa/collectors/best.h"
+#include "cpu/isa/collectors/distance_table.h"
+#include "cpu/isa/collectors/trials.h"
 #include "cpu/isa/direct.h"
-#include "cpu/isa/distance_table.h"
-#include "cpu/isa/pack.h"
+#include "cpu/isa/products/rounded.h"
 #include "cpu/isa/rows.h"
-#include "cpu/isa/search.h"
 #include "cpu/isa/softmax.h"
-#include "cpu/isa/spin.h"
-#include "cpu/isa/trials.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
 
-template <class Format, class Real>
-constexpr ScreenKernels<Real> kScreen{
-    words_per_row<Format>,
-    pack<Format, Real>,
-    {search<Format, Real, Wanted::kNearest>, search<Format, Real, Wanted::kRunnerUpToo>},
-    try_rows<Format, Real>,
-    bound_rows<Format, Real>,
-    spin<Format>};
+template <class Real>
+constexpr TileProducts<Real> kProducts{
+    .narrow = rounded::kProduct<NarrowFormat, Real>,
+    .wide = rounded::kProduct<WideFormat, Real>,
+};
+
+#define VQCORE_BEST(Metric) search_best<Metric<Real>, Real>,
 
 template <class Real>
-constexpr Kernels<Real> kKernels{kScreen<NarrowFormat, Real>,
-                                 kScreen<WideFormat, Real>,
-                                 reported_distance,
-                                 hash<Real>,
-                                 widen<Real>,
-                                 store_as<Real>,
-                                 accumulate<Real>,
-                                 add_difference<Real>,
-                                 softmax::kKernels<Real>};
+constexpr Collectors<Real> kCollectors{
+    .best = {VQCORE_METRICS(VQCORE_BEST)},
+    .best_and_runner_up = search_best<Euclidean<Real>, Real, true>,
+    .try_rows = try_rows<Real>,
+    .bound_rows = bound_rows<Real>,
+};
+
+template <class Real>
+constexpr Kernels<Real> kKernels{
+    .products = kProducts<Real>,
+    .collectors = kCollectors<Real>,
+    .reported_distance = reported_distance,
+    .norm = lane_norm<Real>,
+    .hash = hash<Real>,
+    .widen = widen<Real>,
+    .store = store_as<Real>,
+    .accumulate = accumulate<Real>,
+    .add_difference = add_difference<Real>,
+    .softmax = softmax::kKernels<Real>,
+};
 
 extern const KernelTable kTable{kKernels<float>, kKernels<double>, kLanes, search_directly,
                                 list_rivals};

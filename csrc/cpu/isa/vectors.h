@@ -19,6 +19,7 @@ using Vector = typename VectorOf<T, kCount>::Type;
 
 using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
+using Doubles = Vector<double, kLanes / 2>;
 
 template <class V>
 VQ_INLINE V load(const void* from) {

@@ -2,7 +2,7 @@
 // once.
 #pragma once
 
-#include "cpu/isa/ymm.h"
+#include "cpu/isa/sets/ymm.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
 

@@ -1,24 +1,27 @@
-// One problem's codes, packed once and then searched from any number of threads.
+// One problem's codes, ready to be searched from any number of threads. It chooses the tile product
+// and runs the collectors.
 #pragma once
 
 #include <algorithm>
+#include <optional>
 
-#include "cpu/memory.h"
-#include "cpu/parallel.h"
+#include "cpu/packed_codes.h"
 
 namespace vqcore::cpu {
 
 constexpr double kSkipRow = -1;
 
+enum class Wanted { kNearest, kRunnerUpToo };
+
 template <class Real>
-class Codebook {
+class Index {
  public:
   // `codes` must outlive this.
-  Codebook(const Rows& codes, Runtime& runtime);
+  Index(const Rows& codes, Runtime& runtime);
 
-  const Real* code(int64_t index) const { return codes_.data + index * codes_.row_stride; }
+  const Real* code(int64_t index) const { return codes_[index]; }
 
-  Real zoom() const { return codes_.zoom; }
+  double scale() const { return first_->screen().transform.scale; }
 
   // Rows of x that make a task.
   int64_t task_rows(const Rows& x) const {
@@ -28,41 +31,32 @@ class Codebook {
     return task_size(cycles_per_row, blocks * kBlockRows);
   }
 
-  // Finds the nearest code of x's rows. reach_of(row) is kSkipRow, or that of the row's Query.
-  template <class Reach, class Found>
-  void assign(const Rows& x, Reach reach_of, Found found, Wanted wanted = Wanted::kNearest);
+  // Finds the nearest code of x's rows. radius_of(row) is kSkipRow, or that of the row's Query.
+  template <class Radius, class Found>
+  void assign(const Rows& x, Radius radius_of, Found found, Wanted wanted = Wanted::kNearest);
 
   // At most kBlockRows queries.
   void search(Query<Real>* queries, int count, Wanted wanted, Upcoming upcoming);
 
-  // See Trials and ScreenKernels::try_rows.
-  float screen_reach(double distance) const;
+  // See Trials and Collectors::try_rows.
+  float screen_radius(double distance) const;
   void try_rows(const Trials<Real>& trials, int64_t begin, int64_t end, double* gains) const;
 
-  // At most kBlockRows rows. See ScreenKernels::bound_rows.
+  // At most kBlockRows rows. See Collectors::bound_rows.
   void bound_rows(TableRow<Real>* rows, int count, double steps_per_length,
                   Upcoming upcoming) const;
 
  private:
-  struct Packed {
-    const ScreenKernels<Real>* kernels = nullptr;
-    Array<uint32_t> words;
-    Array<float> units, half_squares;
-    Screen screen{};
-  };
-
   void search_screened(Query<Real>* queries, int count, Wanted wanted, Upcoming upcoming);
   void search_undecided(Query<Real>* queries, uint64_t undecided, Wanted wanted);
-  void choose_frame();
-  void find_duplicates();
-  void pack(const ScreenKernels<Real>& kernels, Packed& packed);
 
   Runtime& runtime_;
-  Array<Real> converted_, centre_;
+  const MetricKind metric_ = MetricKind::kEuclidean;
+  Array<Real> converted_;
   Codes<Real> codes_;
-  std::vector<int64_t> duplicates_;  // codes equal to an earlier one, which can never win
 
-  Packed first_, wide_;  // the wide screen is packed only if the first one fails to separate
+  // The wide screen is packed only if the first one fails to separate the codes.
+  std::optional<PackedCodes<Real>> first_, wide_;
   std::once_flag wide_packed_;
   std::atomic<int> wide_blocks_left_{0};
 };
@@ -77,25 +71,25 @@ inline Upcoming after(const Rows& x, int64_t row) {
 template <class Real, class Found>
 class Queue {
  public:
-  Queue(Codebook<Real>& codebook, const Rows& x, Wanted wanted, Found found)
-      : codebook_(codebook), x_(x), wanted_(wanted), found_(found), read_(x, kBlockRows) {}
+  Queue(Index<Real>& index, const Rows& x, Wanted wanted, Found found)
+      : index_(index), x_(x), wanted_(wanted), found_(found), read_(x, kBlockRows) {}
 
-  void add(int64_t row, double reach) {
-    queries_[count_] = {read_(row, count_), reach};
+  void add(int64_t row, double radius) {
+    queries_[count_] = {read_(row, count_), radius};
     rows_[count_++] = row;
     if (count_ == kBlockRows) flush();
   }
 
   void flush() {
     if (count_ == 0) return;
-    codebook_.search(queries_, count_, wanted_,
-                     count_ == kBlockRows ? after(x_, rows_[count_ - 1]) : Upcoming{});
+    index_.search(queries_, count_, wanted_,
+                  count_ == kBlockRows ? after(x_, rows_[count_ - 1]) : Upcoming{});
     for (int i = 0; i < count_; ++i) found_(rows_[i], queries_[i]);
     count_ = 0;
   }
 
  private:
-  Codebook<Real>& codebook_;
+  Index<Real>& index_;
   const Rows x_;
   const Wanted wanted_;
   Found found_;
@@ -106,12 +100,12 @@ class Queue {
 };
 
 template <class Real>
-template <class Reach, class Found>
-void Codebook<Real>::assign(const Rows& x, Reach reach_of, Found found, Wanted wanted) {
+template <class Radius, class Found>
+void Index<Real>::assign(const Rows& x, Radius radius_of, Found found, Wanted wanted) {
   for_each_range(runtime_, x.count, task_rows(x), [&](int64_t row, int64_t end) {
     Queue queue(*this, x, wanted, found);
     for (; row < end; ++row) {
-      if (const double reach = reach_of(row); reach != kSkipRow) queue.add(row, reach);
+      if (const double radius = radius_of(row); radius != kSkipRow) queue.add(row, radius);
     }
     queue.flush();
   });

@@ -11,6 +11,7 @@ namespace vqcore::cpu::VQCORE_ISA {
 constexpr int kTileVectors = 2;
 
 VQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+VQ_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm256_fmadd_pd(a, b, c); }
 
 VQ_INLINE Floats minimum(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 VQ_INLINE Floats maximum(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -24,6 +25,8 @@ VQ_INLINE Floats blend_bits(Floats values, Ints bits, int32_t mask) {
 VQ_INLINE Floats load_first(const float* from, int64_t count) {
   return _mm256_maskload_ps(from, __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count)));
 }
+
+VQ_INLINE Doubles load_doubles(const float* from) { return _mm256_cvtps_pd(_mm_loadu_ps(from)); }
 
 VQ_INLINE uint64_t lanes_at_most(Floats values, Floats limits) {
   return uint32_t(_mm256_movemask_ps(_mm256_cmp_ps(values, limits, _CMP_LE_OQ)));

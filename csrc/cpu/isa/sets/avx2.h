@@ -2,7 +2,7 @@
 // need two multiplies to do twice that, and would lose a bit to saturation.
 #pragma once
 
-#include "cpu/isa/ymm.h"
+#include "cpu/isa/sets/ymm.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
 

@@ -11,6 +11,7 @@ namespace vqcore::cpu::VQCORE_ISA {
 constexpr int kTileVectors = 4;
 
 VQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+VQ_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return _mm512_fmadd_pd(a, b, c); }
 
 // Here and below, the masked forms: the plain ones trip a false warning in GCC 12.
 VQ_INLINE Floats minimum(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
@@ -27,6 +28,10 @@ VQ_INLINE Floats blend_bits(Floats values, Ints bits, int32_t mask) {
 
 VQ_INLINE Floats load_first(const float* from, int64_t count) {
   return _mm512_maskz_loadu_ps(__mmask16((1u << count) - 1), from);
+}
+
+VQ_INLINE Doubles load_doubles(const float* from) {
+  return _mm512_maskz_cvtps_pd(0xff, _mm256_loadu_ps(from));
 }
 
 VQ_INLINE uint64_t lanes_at_most(Floats values, Floats limits) {

@@ -17,6 +17,8 @@ constexpr int kTileVectors = 2;
 VQ_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 #endif
 
+VQ_INLINE Doubles multiply_add(Doubles a, Doubles b, Doubles c) { return a * b + c; }
+
 VQ_INLINE Floats minimum(Floats a, Floats b) { return kMin(a, b); }
 VQ_INLINE Floats maximum(Floats a, Floats b) { return kMax(a, b); }
 
@@ -29,6 +31,8 @@ VQ_INLINE Floats blend_bits(Floats values, Ints bits, int32_t mask) {
 VQ_INLINE Floats load_first(const float* from, int64_t count) {
   return Floats{count > 0 ? from[0] : 0, count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
 }
+
+VQ_INLINE Doubles load_doubles(const float* from) { return Doubles{from[0], from[1]}; }
 
 VQ_INLINE uint64_t lanes_at_most(Floats values, Floats limits) {
   return uint32_t(fold<int32_t>((values <= limits) & Ints{1, 2, 4, 8}, kSum));

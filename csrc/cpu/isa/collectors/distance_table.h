@@ -1,51 +1,45 @@
 // Writes, lowers and reads the bounds of cpu/table_labels.h.
 #pragma once
 
-#include "cpu/isa/screen.h"
+#include "cpu/isa/sweep.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
 
 // Turns one row's scores into lower bounds on its distances, in whole steps.
 VQ_INLINE void write_steps(const float* scores, int64_t count, float least_square,
                            float steps_per_unit, Steps* bounds) {
-  // It covers the root's error, and every rounding here.
+  // Twice rough_root's error, which covers every rounding here too.
   const float scale = steps_per_unit * (1 - 0x1p-10f);
   for (int64_t at = 0; at < count; at += kLanes) {
     const Floats score = load<Floats>(scores + at);
+    // The doubled score has twice the slack, and the row's square no more.
     const Floats square = 2 * score + (least_square - 4 * kUnderflowSlack);
     const Floats steps = minimum(rough_root(square) * scale, splat(float(kMaxSteps)));
-    // A duplicate's score says nothing of its distance.
+    // A copy's score says nothing of its distance.
     const Ints is_known = (square > kUnderflowSlack) & (score < kOpenThreshold);
     const Ints whole = __builtin_convertvector(Floats(Ints(steps) & is_known), Ints);
     store(bounds + at, __builtin_convertvector(whole, Vector<Steps>));
   }
 }
 
-template <class Format, class Real>
-void bound_rows(const Codes<Real>& codes, const Screen& screen, TableRow<Real>* rows, int count,
-                float steps_per_unit, Upcoming upcoming, void* scratch) {
-  const RowBlock<Format> block(
-      codes, screen.extent, count, [&](int r) { return rows[r].row; }, scratch);
+template <class Real>
+void bound_rows(const Sweep<Real>& sweep, TableRow<Real>* rows, float steps_per_unit) {
+  RowBlock<Real> block;
+  load_rows(sweep, [&](int r) { return rows[r].row; }, block);
   float lowest[kBlockRows];
-  TileScores tile;
-  const int64_t chunk = chunk_codes<Format>(codes.dim);
-  for (int64_t begin = 0; begin < codes.count; begin += chunk) {
-    const int64_t end = lesser(begin + chunk, codes.count);
-    const uint64_t share = end == codes.count ? upcoming.bytes / (kBlockRows / kTileRows) : 0;
-    for (int r = 0; r < count; ++r) {
-      if (r % kTileRows == 0) {
-        score_tile(screen, begin, end, block, r, {upcoming.address, share}, tile);
-        upcoming.address += share;
-      }
-      write_steps(tile.scores[r % kTileRows], end - begin, block.least_square[r],
-                  block.is_screened(r) ? steps_per_unit : 0, rows[r].bounds + begin);
-      const float score = fold<float>(tile.tagged_minima[r % kTileRows], kMin);
-      if (begin == 0 || score < lowest[r]) {
+  for_each_tile(sweep, block, [&](const Tile& tile) {
+    for (int tile_row = 0; tile_row < tile.rows; ++tile_row) {
+      const int r = tile.first_row + tile_row;
+      write_steps(tile.scores[tile_row], tile.codes, block.least_square[r],
+                  block.is_screened(r) ? steps_per_unit : 0, rows[r].bounds + tile.first_code);
+      const float score = lowest_score(tile, tile_row);
+      if (tile.first_code == sweep.begin || score < lowest[r]) {
         lowest[r] = score;
-        rows[r].likeliest = begin + (bit_cast<int32_t>(score) & kTagMask);
+        rows[r].likeliest = tile.first_code + place_of(score);
       }
     }
-  }
+    return true;
+  });
 }
 
 inline int list_rivals(Steps* bounds, const Steps* moves, int64_t count, Steps limit, int most,

@@ -1,0 +1,144 @@
+// The plain data that the search engine's three parts hand each other. A tile product scores a tile
+// of rows against a chunk of codes, a metric says what the scores prove, and a collector keeps what
+// each row needs. docs/architecture.md defines the words.
+#pragma once
+
+#include "common/dtypes.h"
+#include "common/metrics/list.h"
+
+namespace vqcore::cpu {
+
+// Rows searched at once: enough to pay for bringing a chunk of codes into the cache.
+constexpr int kBlockRows = 48;
+
+// Rows and codes scored before any is refined. Their scores stay in the L1 cache.
+constexpr int kTileRows = 6;
+constexpr int kChunkCodes = 512;
+static_assert(kBlockRows % kTileRows == 0);
+
+// Code counts are padded to a multiple of the widest panel, and row lengths of the widest vector.
+constexpr int kCodePadding = 64;
+constexpr int kDimPadding = 16;
+
+// Scores that no threshold reaches, and that every threshold of a finite row does.
+constexpr float kNeverRefine = 0x1p127f;
+constexpr float kAlwaysRefine = -0x1p127f;
+
+// Above every real score, and under kNeverRefine.
+constexpr float kOpenThreshold = 0x1p126f;
+
+constexpr double kNoLimit = __builtin_inf();
+
+// One problem's codes.
+template <class Real>
+struct Codes {
+  const Real* data;  // (count, dim)
+  int64_t count, dim, row_stride;
+
+  VQ_INLINE const Real* operator[](int64_t index) const { return data + index * row_stride; }
+};
+
+// The largest norm and rounding residual among some codes, each in that code's own unit.
+struct NormBounds {
+  float norm, residual;
+};
+
+// Memory that the next search will probably read. It is only prefetched, so it need not exist.
+struct Upcoming {
+  uintptr_t address;
+  uint64_t bytes;
+};
+
+template <class Real>
+struct TileProduct;
+
+// The codes as one tile product sees them.
+template <class Real>
+struct Screen {
+  const TileProduct<Real>* product;
+  Codes<Real> codes;
+  Embedding embedding;
+  Transform transform;
+  const Real *centre, *origin;  // (dim), padded with zeros; the origin is all zeros
+  NormBounds bounds;
+
+  // Each has an entry for every code and for the padding.
+  uint32_t* words;  // the rounded elements, in the product's own order
+  float* units;     // what one step of the code's rounded elements is worth
+  float* biases;    // at most the bias, or one of the two special scores
+  double* norms;    // of the codes as given; null unless the metric uses norms
+};
+
+// A block of rows, embedded and rounded, and padded with zero rows to whole tiles.
+template <class Real>
+struct RowBlock {
+  int count;
+  const Real* rows[kBlockRows];
+
+  // Of the rows as given, and only where the embedding makes them unit.
+  double norm[kBlockRows], centre_dot[kBlockRows];
+  Real normalizer[kBlockRows];
+
+  // The rest is the tile product's. A row that is not screened has a unit of 0.
+  alignas(64) float unit[kBlockRows], least_square[kBlockRows], most_square[kBlockRows];
+
+  // Bounds the error of a row's product with any code, in the two vectors' units. Starting the sums
+  // from it makes every score a lower bound at no cost.
+  alignas(64) float error[kBlockRows];
+  alignas(64) uint32_t start[kBlockRows];
+  uint32_t* words;
+
+  VQ_INLINE bool is_screened(int row) const { return unit[row] > 0; }
+};
+
+// Lower bounds on the scores of a few rows of a block against a chunk of codes. The lanes past the
+// last code, up to a whole vector, hold kNeverRefine.
+struct Tile {
+  static constexpr int32_t kIndexMask = kChunkCodes - 1;
+  static_assert((kChunkCodes & kIndexMask) == 0);
+
+  int first_row, rows;
+  int64_t first_code;
+  int codes;
+
+  // The padding keeps the rows in different cache sets.
+  alignas(64) float scores[kTileRows][kChunkCodes + kDimPadding];
+
+  // Each lane's lowest score, with the code's place in the chunk written over its low bits.
+  alignas(64) float minima[kTileRows][kDimPadding];
+
+  const float *units, *biases;  // the chunk's, as in Screen
+};
+
+// A number format, its layout, and how to multiply in it.
+template <class Real>
+struct TileProduct {
+  int64_t (*words_per_row)(int64_t dim);
+
+  // Fills in codes [begin, end) of the screen. The range may run into the padding.
+  NormBounds (*pack)(const Screen<Real>&, int64_t begin, int64_t end, void* scratch);
+
+  void (*round_rows)(const Screen<Real>&, RowBlock<Real>&);
+
+  // Fills in the tile's scores, and meanwhile fetches what is upcoming into the L2 cache.
+  void (*score)(const Screen<Real>&, const RowBlock<Real>&, Upcoming, Tile&);
+
+  // Only multiplies and adds, for `steps` steps. Returns how many operations that was.
+  double (*spin)(int64_t steps);
+};
+
+// What a collector is run on: a block of rows against codes [begin, end).
+template <class Real>
+struct Sweep {
+  const Screen<Real>& screen;
+  int64_t begin, end;  // `begin` is a multiple of kCodePadding
+  int rows;            // at most kBlockRows
+  Upcoming upcoming;
+  void* scratch;
+};
+
+VQ_INLINE int64_t scratch_bytes(int64_t dim) {
+  return kBlockRows * round_up(dim, kDimPadding) * int64_t(sizeof(float));
+}
+
+}  // namespace vqcore::cpu

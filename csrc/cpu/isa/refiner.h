@@ -1,0 +1,105 @@
+// A metric, applied to a block of rows. It measures their distances to candidates, and keeps each
+// row's threshold: a code whose score is above that is of no interest.
+#pragma once
+
+#include "cpu/isa/sweep.h"
+
+namespace vqcore::cpu::VQCORE_ISA {
+
+template <class Metric, class Real>
+class Refiner {
+ public:
+  VQ_INLINE Refiner(const Screen<Real>& screen, const RowBlock<Real>& block)
+      : metric_(screen.transform),
+        codes_(screen.codes),
+        code_norms_(screen.norms),
+        block_(block),
+        square_error_(square_error(codes_.dim)) {
+    for (int r = 0; r < block.count; ++r) {
+      const bool is_searched =
+          block.is_screened(r) || (is_finite(block.rows[r], codes_.dim) && !ties_all(r));
+      thresholds_[r] = is_searched ? kOpenThreshold : -__builtin_inff();
+    }
+  }
+
+  // Whether all codes are equally far from the row, which is then not searched.
+  VQ_INLINE bool ties_all(int r) const {
+    return Metric::kEmbedding.unit_rows && block_.norm[r] == 0 &&
+           is_zero(block_.rows[r], codes_.dim);
+  }
+
+  VQ_INLINE float threshold(int r) const { return thresholds_[r]; }
+
+  VQ_INLINE Neighbour measure(int r, int64_t code) const {
+    if constexpr (sizeof(Real) == 8) {
+      return {estimate_distance(metric_, in_order(r, code)), code};
+    } else {
+      const double* row_norm = Metric::kEmbedding.unit_rows ? &block_.norm[r] : nullptr;
+      const double* code_norm = code_norms_ ? code_norms_ + code : nullptr;
+      const InLanes pair{block_.rows[r], codes_[code], codes_.dim, row_norm, code_norm};
+      return {estimate_distance(metric_, pair), code};
+    }
+  }
+
+  // Narrows the neighbour's interval to its defining distance.
+  __attribute__((noinline)) void define(int r, Neighbour& neighbour) const {
+    if (neighbour.low == neighbour.high) return;
+    neighbour.low = neighbour.high = Metric::distance(in_order(r, neighbour.index));
+  }
+
+  // At least the true scores, from the lower bounds, units and biases of some screened codes. The
+  // product and the bias were each lowered by their error, and may have been too low by as much
+  // already. That makes 2. Either error is 16 roundings or more, so a quarter covers those here.
+  template <class Scores>  // a float, or a vector of them
+  VQ_INLINE Scores upper_bound(int r, Scores score, Scores unit, Scores bias) const {
+    return score + 2.25f * (unit * (block_.unit[r] * block_.error[r]) + bias * square_error_);
+  }
+
+  // Thresholds that keep all codes as near as a defining distance, or as one with this true score.
+  VQ_INLINE double limit_at(int r, double distance) const {
+    return metric_.score_limit(embedded(r), distance);
+  }
+  VQ_INLINE double limit_above(int r, double score) const {
+    return score + metric_.tie_slack(embedded(r), score);
+  }
+
+  // The float32 threshold at or just above a limit. A NaN gives an open one.
+  static VQ_INLINE float rounded_up(double limit) {
+    limit = greater<double>(-kOpenThreshold, lesser<double>(kOpenThreshold, limit));
+    return float(limit + __builtin_fabs(limit) * (2 * kFloatRounding));
+  }
+
+  VQ_INLINE void tighten(int r, double limit) {
+    if (block_.is_screened(r)) thresholds_[r] = lesser(thresholds_[r], rounded_up(limit));
+  }
+
+ private:
+  VQ_INLINE InOrder<Real> in_order(int r, int64_t code) const {
+    return {block_.rows[r], codes_[code], codes_.dim};
+  }
+
+  VQ_INLINE EmbeddedRow embedded(int r) const {
+    return {block_.least_square[r], block_.most_square[r], block_.normalizer[r],
+            block_.centre_dot[r]};
+  }
+
+  const Metric metric_;
+  const Codes<Real> codes_;
+  const double* const code_norms_;
+  const RowBlock<Real>& block_;
+  const float square_error_;
+  float thresholds_[kBlockRows];
+};
+
+// Calls take(code) for the first `count` codes of a sweep that could be chosen.
+template <class Real, class Take>
+VQ_INLINE void take_first_codes(const Sweep<Real>& sweep, int64_t count, Take take) {
+  const Screen<Real>& screen = sweep.screen;
+  for (int64_t code = sweep.begin; code < sweep.end && count > 0; ++code) {
+    if (screen.biases[code] == kNeverRefine) continue;
+    take(code);
+    --count;
+  }
+}
+
+}  // namespace vqcore::cpu::VQCORE_ISA

@@ -5,23 +5,18 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-Array = Tensor | np.ndarray
+from vqcore.ops.arguments import Array, tensor_argument
+
 Data = Array | Iterable[Array]
 
 _DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
-def as_tensor(array: Array) -> Tensor:
-    """Copies only an array that torch cannot share, such as a read-only one."""
-    if isinstance(array, Tensor):
-        return array.detach()
-    if array.flags["BEHAVED"] and array.dtype.isnative and min(array.strides, default=0) >= 0:
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+def as_tensor(array: Array, name: str = "x") -> Tensor:
+    return tensor_argument(array, name).detach()
 
 
 class Layout(NamedTuple):

@@ -59,11 +59,11 @@ def _in_all_slices(kept: Tensor) -> Tensor:
     return kept if kept.dim() == 1 else kept.all(0)
 
 
-def _add_up(vectors: Tensor, counts: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
+def _all_reduce(vectors: Tensor, counts: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor]:
     """Sums (..., K, d) and (..., K) over the ranks, in one message."""
     if ranks.size == 1:
         return vectors, counts
-    packed = ranks.add_up(torch.cat([vectors, counts.unsqueeze(-1)], dim=-1))
+    packed = ranks.all_reduce(torch.cat([vectors, counts.unsqueeze(-1)], dim=-1))
     return packed[..., :-1], packed[..., -1]
 
 
@@ -127,7 +127,7 @@ def average(
         return int(moving_averages(rows, indices, moved, weights, recent_counts, idle_steps, decay))
 
     sums, counts = cluster_sums(rows, indices, codebook.shape[-2])
-    sums, counts = _add_up(sums.to(dtype), counts.to(dtype), ranks)
+    sums, counts = _all_reduce(sums.to(dtype), counts.to(dtype), ranks)
     chosen = counts.bool()
     stepped = chosen.any(-1, keepdim=True)  # a call that kept no row is not a step
     rate = stepped.to(dtype).mul_(1 - decay)
@@ -165,7 +165,7 @@ def restart(
         found &= farthest.gather(-1, place) >= 0
         taken = rows.take_along_dim(order.gather(-1, place).unsqueeze(-1), dim=-2)
 
-    taken, givers = _add_up(taken.where(found.unsqueeze(-1), 0), found, ranks)
+    taken, givers = _all_reduce(taken.where(found.unsqueeze(-1), 0), found, ranks)
     moved = givers.bool()
     state.codebook.copy_(taken.where(moved.unsqueeze(-1), state.codebook))
     state.ema_weights.masked_fill_(moved, 1)

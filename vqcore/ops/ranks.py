@@ -38,16 +38,16 @@ class Ranks:
         self._raise_first_failure(None)
 
     @contextmanager
-    def adding_up(self, size: int, device: torch.device) -> Iterator[Tensor]:
-        """`together`, which gives float64 zeros to fill and then adds them up, in one message."""
+    def all_reducing(self, size: int, device: torch.device) -> Iterator[Tensor]:
+        """`together`, which gives float64 zeros to fill and then sums them, in one message."""
         message = torch.zeros(size + 1, dtype=torch.float64, device=device)
         try:
             yield message[:-1]
         except Exception as error:
-            self.add_up(message.fill_(1))
+            self.all_reduce(message.fill_(1))
             self._raise_first_failure(error)
             raise
-        if self.add_up(message)[-1]:
+        if self.all_reduce(message)[-1]:
             self._raise_first_failure(None)
 
     def require_same(self, values: Mapping[str, object]) -> None:
@@ -67,8 +67,8 @@ class Ranks:
             dist.all_gather_object(values, value, self._group)
         return values
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        """In place."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums over the ranks, in place."""
         if self.size > 1:
             dist.all_reduce(tensor, group=self._group)
         return tensor
@@ -81,14 +81,14 @@ class Ranks:
 
     def lengths(self, own: int, device: torch.device) -> list[int]:
         """`gather` in half the messages."""
-        return self.add_up(own * (torch.arange(self.size, device=device) == self.rank)).tolist()
+        return self.all_reduce(own * (torch.arange(self.size, device=device) == self.rank)).tolist()
 
     def concatenate(self, rows: Tensor) -> Tensor:
         """Every rank's rows, in rank order. Their number may differ, and be zero."""
         lengths = self.lengths(len(rows), rows.device)
         joined = rows.new_zeros(sum(lengths), *rows.shape[1:])
         joined.split(lengths)[self.rank].copy_(rows)
-        return self.add_up(joined)
+        return self.all_reduce(joined)
 
     def _raise_first_failure(self, error: Exception | None) -> None:
         kind = next((k for k in _SHARED_ERRORS if isinstance(error, k)), RuntimeError)

@@ -200,7 +200,7 @@ class JointTraining(QuantizedTraining):
 
         own = rate.new_tensor([self.counts[batch].sum(), len(batch)])
         sums = torch.stack([rate.sum(), entropy.sum(), *own]).detach()
-        rates, entropies, codes, rows = self.workspace.ranks.add_up(sums)
+        rates, entropies, codes, rows = self.workspace.ranks.all_reduce(sums)
         # A batch has sentences of one length, so its due is in proportion to its symbols.
         size, symbols = self.settings.batch_size, self.counts.mean() + 1
         steering.observe(

@@ -61,7 +61,7 @@ def join_step(
     figures = gradients[0].new_tensor([nats.item(), symbols])
     reached = gradients[0].new_tensor([p.grad is not None for p in parameters])
     parts = [figures, reached, *(gradient.flatten() for gradient in gradients)]
-    message = ranks.add_up(torch.cat(parts))
+    message = ranks.all_reduce(torch.cat(parts))
     if rows < ranks.size:
         message /= ranks.size
     figures, reached, *gradients = message.split([len(part) for part in parts])

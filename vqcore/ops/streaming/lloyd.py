@@ -38,7 +38,7 @@ def lloyd_problem(
 
 def _assign(problem: Problem, centroids: Tensor, labels: Tensor) -> _Totals:
     k, dim = centroids.shape
-    with problem.adding_up(k * dim + k + 1) as message:
+    with problem.all_reducing(k * dim + k + 1) as message:
         totals = _Totals(message[: k * dim].view(k, dim), message[k * dim : -1], message[-1])
         for block in problem.blocks():
             indices, distances = block.nearest(centroids)

@@ -22,7 +22,7 @@ def cluster_means(
     means = (sums / counts).where(counts > 0, if_empty)
     if if_empty.dtype == torch.float64:
         # A second pass removes the first one's rounding, so that equal rows have their own mean.
-        with problem.adding_up(means.numel()) as message:
+        with problem.all_reducing(means.numel()) as message:
             rest = message.view_as(means)
             for block in problem.blocks():
                 own = labels[block.span].long()

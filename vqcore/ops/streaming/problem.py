@@ -58,8 +58,8 @@ class Problem:
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.layout.device)
 
-    def adding_up(self, size: int) -> AbstractContextManager[Tensor]:
-        return self.ranks.adding_up(size, self.layout.device)
+    def all_reducing(self, size: int) -> AbstractContextManager[Tensor]:
+        return self.ranks.all_reducing(size, self.layout.device)
 
     def spans(self) -> Iterator[slice]:
         return _spans(self.count, _block_rows(self.layout))
@@ -87,7 +87,7 @@ class Problem:
     def collect(self, places: list[int]) -> Tensor:
         """The rows that the ranks name, each by ascending places among its own."""
         lengths = self.ranks.lengths(len(places), self.layout.device)
-        with self.adding_up(sum(lengths) * self.layout.dim) as message:
+        with self.all_reducing(sum(lengths) * self.layout.dim) as message:
             everyones = message.view(-1, self.layout.dim)
             rows, start = everyones.split(lengths)[self.ranks.rank], 0
             for chunk in self.chunks:

@@ -95,7 +95,7 @@ class _Candidates:
         if not len(fresh):
             return
         self.rows = torch.cat([self.rows, fresh])
-        with problem.adding_up(len(self.rows) + 1) as totals:
+        with problem.all_reducing(len(self.rows) + 1) as totals:
             for block in problem.blocks():
                 owners, distances = self._owners[block.span], self._distances[block.span]
                 fresh_owners, fresh_distances = block.nearest(fresh)
@@ -109,7 +109,7 @@ class _Candidates:
     def means(self) -> Tensor:
         """Of the rows nearest to each candidate."""
         problem = self._problem
-        with problem.adding_up(self.rows.numel()) as message:
+        with problem.all_reducing(self.rows.numel()) as message:
             sums = message.view_as(self.rows)
             for block in problem.blocks():
                 sums += weighted_sums(problem, block, self._owners[block.span].long(), len(sums))

@@ -162,7 +162,7 @@ def test_the_zips_in_a_folder_are_read(tmp_path, prepare, caplog):
     [
         ({"a.zip": "PK"}, "cannot read .*a.zip"),
         ({"a.txt": "a\n\nb\n\nc\n"}, "0 pair.*blank lines only between"),
-        ({"a.txt": b"\xff"}, "--encoding"),
+        ({"a.txt": b"\xff"}, "needs encoding"),
         ({"train.txt": "a\nb", "valid.txt": "a", "test.txt": "a\nb"}, "valid part"),
         ({"train.txt": b"\xff", "valid.txt": "a\nb", "test.txt": "a\nb"}, "train.txt is not"),
     ],

@@ -198,5 +198,5 @@ def test_one_reply_to_everything_is_at_chance():
 
 def test_a_model_list_is_checked():
     assert Settings(model="lm,mle").models == ["mle", "lm"]
-    with pytest.raises(ValueError, match="--model must be"):
+    with pytest.raises(ValueError, match=r"^model must be"):
         Settings(model="mmi")

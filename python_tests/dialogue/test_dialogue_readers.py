@@ -108,7 +108,7 @@ def test_every_format_gives_the_same_scene_however_it_is_saved(tmp_path, suffix)
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-32"])
 def test_another_encoding_needs_the_flag(tmp_path, suffix, encoding):
     path = tmp_path / f"old.{suffix}"
-    with pytest.raises(UserError, match=rf"old\.{suffix} is not utf-8.*--encoding"):
+    with pytest.raises(UserError, match=rf"old\.{suffix} is not utf-8.* needs encoding"):
         read(path, FORMATS[suffix].encode(encoding))
     assert read(path, encoding=encoding) == SCENE
     with pytest.raises(UserError, match="not a known text encoding"):

@@ -88,7 +88,7 @@ def test_resuming_reads_nothing_again_and_gives_the_same_weights(
     whole, cut = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "cut"))
     assert whole == cut
 
-    with pytest.raises(UserError, match=r"different run.*--kl-annealing"):
+    with pytest.raises(UserError, match=r"different run \(kl_annealing"):
         train(pair_file, tmp_path / "cut")
     with pytest.raises(UserError, match="its text was different"):
         train(write_pairs(tmp_path / "other.tsv", 60, seed=1), tmp_path / "cut", kl_annealing=1.0)
@@ -96,7 +96,7 @@ def test_resuming_reads_nothing_again_and_gives_the_same_weights(
 
 def test_bad_data_leaves_no_folder(tmp_path):
     (tmp_path / "old.txt").write_bytes("café\n".encode("cp1252"))
-    with pytest.raises(UserError, match="--encoding"):
+    with pytest.raises(UserError, match="needs encoding"):
         train(tmp_path / "old.txt", tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

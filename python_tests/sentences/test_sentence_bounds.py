@@ -174,5 +174,5 @@ def test_eval_adds_the_summed_bound_only_when_asked(trained):
 
 @pytest.mark.parametrize("samples", [-1, 10_001])
 def test_samples_out_of_range_are_refused(trained, samples):
-    with pytest.raises(UserError, match="--samples must be from 0 to 10000"):
+    with pytest.raises(UserError, match=r"^samples must be from 0 to 10000"):
         trained.evaluate(samples=samples)

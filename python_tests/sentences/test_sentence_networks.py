@@ -138,9 +138,9 @@ def test_the_baselines_get_the_same_networks_and_no_help(method):
     [
         ({"compression": 3}, "power of two"),
         ({"kernel_size": 4}, "odd"),
-        ({"method": "dvq-ema", "codebook_size": 200}, "--codebook-size"),
+        ({"method": "dvq-ema", "codebook_size": 200}, "a codebook_size of"),
         ({"method": "dvq-ema", "codebook_size": 1000, "latent_size": 32}, "multiple of the 3"),
-        ({"slices": 2}, "for --method dvq-ema"),
+        ({"slices": 2}, "for method='dvq-ema'"),
         ({"method": "pq"}, "one of kmeans"),
         ({"dropout": 1}, "below 1"),
         ({"learning_rate": math.inf}, "finite"),

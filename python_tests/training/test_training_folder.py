@@ -29,7 +29,7 @@ def contents(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"hidden_size": 2}, r"different run \(--hidden-size 1, not 2\)"),
+        ({"hidden_size": 2}, r"different run \(hidden_size 1, not 2\)"),
         ({"sha256": "b"}, "text was different"),
         ({"kind": "other"}, "holds a toy run"),
     ],
@@ -47,7 +47,7 @@ def test_a_different_run_is_not_overwritten(tmp_path, changes, message):
 def test_someone_elses_files_are_left_alone(tmp_path, name):
     (tmp_path / name).write_text("{}")
     for target in tmp_path, tmp_path / name:
-        with pytest.raises(UserError, match=r"another --out|not a run folder"):
+        with pytest.raises(UserError, match=r"another out|not a run folder"):
             claim(target)
     assert contents(tmp_path) == {name: b"{}"}
 
@@ -90,7 +90,7 @@ def test_a_checkpoint_may_hold_only_plain_data(tmp_path):
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:99"])
 def test_an_absent_device_is_refused(name):
-    with pytest.raises(UserError, match="--device"):
+    with pytest.raises(UserError, match=r"^device"):
         pick_device(name)
 
 

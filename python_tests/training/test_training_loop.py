@@ -113,7 +113,7 @@ def test_a_stage_stops_early_and_keeps_its_best_epoch(tmp_path, patience, epochs
 def test_a_diverging_loss_stops_the_run_before_it_is_saved(tmp_path, weight):
     model = new_model()
     nn.init.constant_(model[1].weight, weight)
-    with pytest.raises(UserError, match=r"diverged .* lower --learning-rate"):
+    with pytest.raises(UserError, match=r"diverged .* lower learning_rate"):
         run(tmp_path, model, [Fit(model, "a", 1)])
     assert not list(tmp_path.iterdir())
 

@@ -14,7 +14,7 @@ import vqcore
 from vqcore.cli import dialogue, reproduce, sentences
 from vqcore.cli.bench import bench
 from vqcore.cli.output import Json, print_figures, printable
-from vqcore.errors import UserError
+from vqcore.errors import UserError, naming_flags
 
 # Newer typers bring their own copy of click, so its exceptions have no one place to import from.
 _ClickException = next(c for c in typer.BadParameter.__mro__ if c.__name__ == "ClickException")
@@ -42,7 +42,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     command = typer.main.get_command(app)
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        with _one_line_warnings(), command.make_context("vqcore", words) as context:
+        with naming_flags(), _one_line_warnings(), command.make_context("vqcore", words) as context:
             command.invoke(context)
             sys.stdout.flush()
     except typer.Exit as stop:

@@ -9,7 +9,7 @@ import numpy as np
 from vqcore.dialogue.pairs import ID, PAIR, Pairs, Shuffle
 from vqcore.dialogue.scan import Chunk, Scan, scan_dataset
 from vqcore.dialogue.settings import Settings
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 from vqcore.text.conversations import Dataset
 from vqcore.text.corpus import PARTS
 from vqcore.text.vocabulary import EOS, Vocabulary
@@ -56,7 +56,7 @@ class Corpus:
         if len(self.vocabulary) < 3:
             raise UserError(
                 f"no word comes {settings.min_count} times in the training part of {label}: "
-                "add text or lower --min-count"
+                f"add text or lower {option('min_count')}"
             )
         self.text_files = {VOCABULARY_FILE: self.vocabulary.words}
         for name, file in HELD_OUT_FILES.items():

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from vqcore.dialogue.model import Decoder, DecoderState, Models
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
+from vqcore.ops.arguments import any_integer_argument, real_argument
 from vqcore.text.batching import Sequences, batches_by_length
 from vqcore.text.vocabulary import EOS, UNK
 from vqcore.training.progress import Progress
@@ -37,13 +38,15 @@ class Decoding:
         self.shell = radius
         if not self.parts <= set(DECODERS) or self.parts >= {"lv", "mle"}:
             raise UserError(
-                f"--decoder must be one of {', '.join(DECODERS)}, or a combination such as "
-                f"lv+mmi or lv+sample; got {self.decoder!r}"
+                f"{option('decoder')} must be one of {', '.join(DECODERS)}, or a combination "
+                f"such as lv+mmi or lv+sample; got {self.decoder!r}"
             )
         if radius is not None and "lv" not in self.parts:
-            raise UserError(f"--radius is for --decoder lv, not {self.decoder}")
-        if radius is not None and not 0 <= radius <= 1000:
-            raise UserError(f"--radius must be from 0 to 1000, got {radius}")
+            raise UserError(
+                f"{option('radius')} is for {option('decoder', 'lv')}, not {self.decoder}"
+            )
+        if radius is not None and not 0 <= real_argument(radius, "radius") <= 1000:
+            raise UserError(f"{option('radius')} must be from 0 to 1000, got {radius}")
 
     @property
     def parts(self) -> set[str]:
@@ -60,8 +63,8 @@ class Decoding:
     def check(self, models: Models) -> None:
         if missing := self.missing(models):
             raise UserError(
-                f"--decoder {self.decoder} needs the {' and '.join(missing)} model, "
-                f"and this run was trained with --model {models.settings.model}"
+                f"{option('decoder', self.decoder)} needs the {' and '.join(missing)} model, "
+                f"and this run was trained with {option('model', models.settings.model)}"
             )
 
 
@@ -183,8 +186,8 @@ def generate(
     Each reply has its own random numbers, so it does not depend on the prompts around it.
     """
     how.check(models)
-    if not 1 <= count <= MAX_COUNT:
-        raise UserError(f"--count must be from 1 to {MAX_COUNT}, got {count}")
+    if not 1 <= any_integer_argument(count, "count") <= MAX_COUNT:
+        raise UserError(f"{option('count')} must be from 1 to {MAX_COUNT}, got {count}")
     draws = count if how.is_random else 1
     width = 1 if "sample" in how.parts else max(how.beam_size, count // draws)
     replies: dict[int, list[list[int]]] = {}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 from vqcore.text.files import read_file_lines
 
 RATED_DECODERS = ("lv", "sample")
@@ -93,7 +93,9 @@ def _as_text(cell: str) -> str:
 
 def _read_key(path: Path) -> tuple[dict[str, tuple[str, int]], dict[str, Any]]:
     if not path.is_file():
-        raise UserError(f"{path} does not exist: give the key written with the sheet as --key")
+        raise UserError(
+            f"{path} does not exist: give the key written with the sheet as {option('key')}"
+        )
     try:
         key = json.loads(path.read_bytes())
         if key["format_version"] <= _KEY_VERSION:

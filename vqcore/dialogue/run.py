@@ -16,7 +16,8 @@ from vqcore.dialogue.decoding import Decoding, generate
 from vqcore.dialogue.evaluation import Evaluator
 from vqcore.dialogue.model import Models
 from vqcore.dialogue.settings import Settings
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
+from vqcore.ops.arguments import any_integer_argument
 from vqcore.text.batching import Sequences
 from vqcore.text.conversations import MAX_UNPACKED_MIB, open_dataset
 from vqcore.text.tokenizer import split_tokenized
@@ -25,7 +26,7 @@ from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.device import pick_device
 from vqcore.training.folder import RunFolder
 from vqcore.training.progress import Progress
-from vqcore.training.settings import check_choice, flag
+from vqcore.training.settings import check_choice
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class DialogueRun:
             decoder = "lv" if self._models.lv else "mle"
         how = Decoding(decoder, **options)
         ids = Sequences.from_lists(self._encode(prompts))
-        seed = secrets.randbits(64) if seed is None else seed
+        seed = secrets.randbits(64) if seed is None else any_integer_argument(seed, "seed")
         groups = generate(self._models, ids, how, count, seed, self._progress)
         return [[self._text(reply) for reply in group] for group in groups]
 
@@ -100,12 +101,12 @@ class DialogueRun:
         """
         _check_counts(pairs=pairs, samples=samples)
         if samples > _MAX_SAMPLES:
-            raise UserError(f"--samples must be at most {_MAX_SAMPLES}, got {samples}")
+            raise UserError(f"{option('samples')} must be at most {_MAX_SAMPLES}, got {samples}")
         for radius in radii or ():
             Decoding(radius=radius)  # refuses a bad one before the long work
-        evaluator = Evaluator(self._models, seed % 2**63, self._progress)
+        evaluator = self._evaluator(seed)
         lines = self._held_out(split, evaluator.seed, data, encoding, max_unpacked_mib)
-        if isinstance(prompts, int):
+        if not isinstance(prompts, Iterable):
             _check_counts(prompts=prompts)
             sides = [line.split("\t") for line in lines[:prompts]]
             asked = [self._vocabulary.encode(prompt.split()) for prompt, _ in sides]
@@ -134,8 +135,8 @@ class DialogueRun:
 
         `prompts` is a number of held-out prompts, or a list of your own.
         """
-        evaluator = Evaluator(self._models, seed % 2**63, self._progress)
-        if isinstance(prompts, int):
+        evaluator = self._evaluator(seed)
+        if not isinstance(prompts, Iterable):
             _check_counts(prompts=prompts)
             held_out = (line.split("\t")[0] for line in self._held_out(split, evaluator.seed))
             prompts = [detokenize(text.split()) for text in list(dict.fromkeys(held_out))[:prompts]]
@@ -149,6 +150,9 @@ class DialogueRun:
                 items.append(ratings.Item(number, decoder, texts[number], self._text(reply)))
         ratings.write_sheet(Path(path), items, figures, evaluator.seed)
         return ratings.key_of(Path(path))
+
+    def _evaluator(self, seed: int) -> Evaluator:
+        return Evaluator(self._models, any_integer_argument(seed, "seed") % 2**63, self._progress)
 
     def _held_out(
         self,
@@ -208,9 +212,11 @@ def _spoken(prompts: Iterable[str]) -> list[str]:
 def _check_list(prompts: Iterable[str]) -> None:
     if isinstance(prompts, str):
         raise TypeError("prompts must be a list of strings, got one string")
+    if not isinstance(prompts, Iterable):
+        raise TypeError(f"prompts must be a list of strings, got {prompts!r}")
 
 
 def _check_counts(**counts: int) -> None:
     for name, value in counts.items():
-        if value < 1:
-            raise UserError(f"{flag(name)} must be at least 1, got {value}")
+        if any_integer_argument(value, name) < 1:
+            raise UserError(f"{option(name)} must be at least 1, got {value}")

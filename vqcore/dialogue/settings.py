@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 from vqcore.training.settings import check_fields, setting
 
 MODELS = ("lv", "mle", "lm")
@@ -47,8 +47,8 @@ class Settings:
         check_fields(self)
         if self.model != "all" and not set(self.model.split(",")) <= set(MODELS):
             raise UserError(
-                f"--model must be all, or some of {', '.join(MODELS)} with commas between; "
-                f"got {self.model!r}"
+                f"{option('model')} must be all, or some of {', '.join(MODELS)} with commas "
+                f"between; got {self.model!r}"
             )
 
     @property

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from vqcore import dialogue
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 from vqcore.reproduce.tables import Cell, beside, table
 from vqcore.training.plots import png
 
@@ -33,7 +33,7 @@ def reproduce(
 ) -> str:
     """Trains in `out`/run unless that is done. Returns the report."""
     if overrides.get("model", "all") != "all":
-        raise UserError("the tables need --model all")
+        raise UserError(f"the tables need {option('model', 'all')}")
     dialogue.train(data, out / "run", preset=preset, device=device, encoding=encoding, **overrides)
     figures = dialogue.load(out / "run", device=device, progress=True).evaluate(prompts=_PROMPTS)
 

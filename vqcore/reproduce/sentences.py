@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vqcore import sentences
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 from vqcore.reproduce.language_model import evaluate_language_model, train_language_model
 from vqcore.reproduce.pretraining import read_records, train_with_shared_pretraining
 from vqcore.reproduce.sentence_plan import LANGUAGE_MODEL, Experiment, experiments
@@ -39,7 +39,7 @@ def reproduce(
         check_choice("only", name, known)
     for name in _SET_BY_THE_PLAN:
         if name in overrides:
-            raise UserError(f"each experiment has its own --{name.replace('_', '-')}")
+            raise UserError(f"each experiment has its own {option(name)}")
 
     chosen = [e for e in plan if not only or {e.part, e.name} & set(only)]
     # All settings first, so that a bad one does not show only after hours.
@@ -49,7 +49,9 @@ def reproduce(
         progress.say(f"\n{experiment.name} ({number} of {len(chosen)})")
         options = LoopOptions.choose(own, device, "auto", _CHECKPOINT_SECONDS)
         if options.ranks.size > 1:
-            raise UserError("start this without torchrun; --only spreads it over processes")
+            raise UserError(
+                f"start this without torchrun; {option('only')} spreads it over processes"
+            )
         _run(experiment, out, Job(data, "utf-8", own, options, progress))
 
     folders = {e.name: RunFolder(out / e.name) for e in plan if (out / e.name / _RESULT).exists()}

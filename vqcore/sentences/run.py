@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
+from vqcore.ops.arguments import any_integer_argument, real_argument
 from vqcore.sentences.bounds import MAX_SAMPLES
 from vqcore.sentences.evaluation import evaluate
 from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE, inference_batches
@@ -84,12 +85,15 @@ class SentenceRun:
         self, count: int = 10, *, temperature: float = 1.0, seed: int | None = None
     ) -> list[str]:
         """Draw codes from the prior and decode them. `seed=None` gives new ones each time."""
-        if count < 0:
-            raise UserError(f"--count must be at least 0, got {count}")
-        if not 0 <= temperature < math.inf:
-            raise UserError(f"--temperature must be finite and at least 0, got {temperature}")
+        if any_integer_argument(count, "count") < 0:
+            raise UserError(f"{option('count')} must be at least 0, got {count}")
+        if not 0 <= real_argument(temperature, "temperature") < math.inf:
+            raise UserError(
+                f"{option('temperature')} must be finite and at least 0, got {temperature}"
+            )
         generator = torch.Generator()
-        generator.manual_seed(generator.seed() if seed is None else seed % 2**64)
+        seed = generator.seed() if seed is None else any_integer_argument(seed, "seed")
+        generator.manual_seed(seed % 2**64)
         codes = []
         for start in self._progress.track("sampling", range(0, count, INFERENCE_BATCH)):
             size = min(INFERENCE_BATCH, count - start)
@@ -108,8 +112,8 @@ class SentenceRun:
 
         `samples` adds tighter bounds, from that many more code sequences for each sentence.
         """
-        if not 0 <= operator.index(samples) <= MAX_SAMPLES:
-            raise UserError(f"--samples must be from 0 to {MAX_SAMPLES}, got {samples}")
+        if not 0 <= any_integer_argument(samples, "samples") <= MAX_SAMPLES:
+            raise UserError(f"{option('samples')} must be from 0 to {MAX_SAMPLES}, got {samples}")
         check_choice("split", split, ("test", "valid"))
         if data is None:
             name = TEST_FILE if split == "test" else VALID_FILE

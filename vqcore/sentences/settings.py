@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 from vqcore.training.settings import check_fields, setting
 
 
@@ -60,15 +60,20 @@ class Settings:
     def __post_init__(self) -> None:
         check_fields(self)
         if self.compression & (self.compression - 1):
-            raise UserError(f"--compression must be a power of two, got {self.compression}")
+            raise UserError(
+                f"{option('compression')} must be a power of two, got {self.compression}"
+            )
         if self.kernel_size % 2 == 0:
-            raise UserError(f"--kernel-size must be odd, got {self.kernel_size}")
+            raise UserError(f"{option('kernel_size')} must be odd, got {self.kernel_size}")
         if self.slices and self.method != "dvq-ema":
-            raise UserError(f"--slices is for --method dvq-ema, not {self.method}")
+            raise UserError(
+                f"{option('slices')} is for {option('method', 'dvq-ema')}, not {self.method}"
+            )
         slices, _ = self.codebook_layout()
         if self.latent_size % slices:
             raise UserError(
-                f"--latent-size must be a multiple of the {slices} slices, got {self.latent_size}"
+                f"{option('latent_size')} must be a multiple of the {slices} slices, "
+                f"got {self.latent_size}"
             )
 
     def codebook_layout(self) -> tuple[int, int]:
@@ -80,7 +85,7 @@ class Settings:
             if (root := round(size ** (1 / slices))) ** slices == size:
                 return slices, root
         raise UserError(
-            f"dvq-ema needs a --codebook-size of n ** {self.slices or 'slices'}, "
+            f"dvq-ema needs a {option('codebook_size')} of n ** {self.slices or 'slices'}, "
             f"such as 256 in 2 slices or 1000 in 3; got {size}"
         )
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 from vqcore.sentences.model import SentenceVQVAE
 from vqcore.sentences.run import KIND, TEST_FILE, VALID_FILE, VOCABULARY_FILE, SentenceRun, load
 from vqcore.sentences.settings import PRESETS, Settings
@@ -112,7 +112,7 @@ def _check_enough_vectors(corpus: Corpus, settings: Settings) -> None:
     if vectors < settings.codebook_size:
         raise UserError(
             f"the training text gives {vectors} vectors, fewer than the {settings.codebook_size} "
-            "codes: add text or lower --codebook-size"
+            f"codes: add text or lower {option('codebook_size')}"
         )
 
 

@@ -13,7 +13,8 @@ from importlib import resources
 from itertools import chain, islice
 from pathlib import Path
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
+from vqcore.ops.arguments import any_integer_argument
 from vqcore.text.corpus import PARTS, is_text, name_parts
 from vqcore.text.files import (
     MAX_TEXT_BYTES,
@@ -63,9 +64,9 @@ def open_dataset(data: str | Path, encoding: str, max_unpacked_mib: int) -> Iter
     try:
         "".encode(encoding)
     except (LookupError, UnicodeError):
-        raise UserError(f"--encoding {encoding} is not a known text encoding") from None
-    if max_unpacked_mib < 1:
-        raise UserError(f"--max-unpacked-mib must be at least 1, got {max_unpacked_mib}")
+        raise UserError(f"{option('encoding', encoding)} is not a known text encoding") from None
+    if any_integer_argument(max_unpacked_mib, "max_unpacked_mib") < 1:
+        raise UserError(f"{option('max_unpacked_mib')} must be at least 1, got {max_unpacked_mib}")
     if data == "demo":
         yield _demo()
         return
@@ -137,7 +138,7 @@ def _survey(root: Path, sources: list[Source], encoding: str, limit_mib: int) ->
         if unpacked > limit_mib << 20:
             raise UserError(
                 f"{root} unpacks past the limit of {limit_mib} MiB: "
-                "raise --max-unpacked-mib if you trust it"
+                f"raise {option('max_unpacked_mib')} if you trust it"
             )
     return digest.hexdigest()
 
@@ -254,7 +255,8 @@ def _demo() -> Dataset:
         topics = resources.files("chatterbot_corpus") / "data" / "english"
     except ImportError:
         raise UserError(
-            "--data demo needs two packages: pip install chatterbot-corpus==1.3.3 pyyaml"
+            f"{option('data', 'demo')} needs two packages: "
+            "pip install chatterbot-corpus==1.3.3 pyyaml"
         ) from None
     conversations: dict[tuple[str, ...], None] = {}  # some are there a hundred times
     for topic in sorted(topics.iterdir(), key=lambda topic: topic.name):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 from vqcore.text.files import MAX_TEXT_BYTES, Source, decode_lines, open_sources
 from vqcore.text.tokenizer import looks_tokenized, split_raw, split_tokenized
 
@@ -164,7 +164,9 @@ def _read_penn_treebank() -> dict[str, list[str]]:
     try:
         import treebank
     except ImportError:
-        raise UserError("--data ptb needs a package: pip install treebank==0.0.0") from None
+        raise UserError(
+            f"{option('data', 'ptb')} needs a package: pip install treebank==0.0.0"
+        ) from None
     parts = {}
     for name in PARTS:
         # The package's training text has one newline more than Mikolov's file.

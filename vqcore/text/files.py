@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 
 MAX_TEXT_BYTES = 1 << 30
 
@@ -135,7 +135,7 @@ def decode_lines(data: bytes, label: str, encoding: str = "utf-8") -> list[str]:
     try:
         text = data.decode(encoding).removeprefix("\ufeff")
     except LookupError:
-        raise UserError(f"--encoding {encoding} is not a known text encoding") from None
+        raise UserError(f"{option('encoding', encoding)} is not a known text encoding") from None
     except UnicodeError:
         text = None
     if text is None or "\0" in text:
@@ -147,7 +147,7 @@ def decode_lines(data: bytes, label: str, encoding: str = "utf-8") -> list[str]:
 
 def not_text(label: str, encoding: str) -> UserError:
     return UserError(
-        f"{label} is not {encoding} text: it is a binary file, or it needs --encoding "
+        f"{label} is not {encoding} text: it is a binary file, or it needs {option('encoding')} "
         "(such as cp1252 or utf-16)"
     )
 

@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 from vqcore.training.settings import check_choice
 
 
@@ -12,11 +12,13 @@ def pick_device(name: str) -> torch.device:
     """`name` is "cpu", "cuda", "cuda:N", or "auto" for CUDA where there is one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
-        raise UserError(f"--device must be auto, cpu, cuda or cuda:N; got {name!r}")
+    if not isinstance(name, str) or not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
+        raise UserError(f"{option('device')} must be auto, cpu, cuda or cuda:N; got {name!r}")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= (found := torch.cuda.device_count()):
-        raise UserError(f"--device {name} is not available: torch sees {found} CUDA device(s)")
+        raise UserError(
+            f"{option('device', name)} is not available: torch sees {found} CUDA device(s)"
+        )
     return device
 
 

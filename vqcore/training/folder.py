@@ -16,8 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from vqcore.errors import UserError
-from vqcore.training.settings import flag
+from vqcore.errors import UserError, option
 
 FORMAT_VERSION = 1
 
@@ -84,7 +83,7 @@ class RunFolder:
             try:
                 settings = settings_type(**stored["settings"])
             except UserError as error:
-                raise ValueError(error) from error  # a damaged file, not a wrong flag
+                raise ValueError(error) from error  # a damaged file, not a wrong setting
             return RunConfig(kind, settings, dict(stored["data"]), dict(stored["checksums"]))
 
     def write(self, name: str, content: bytes) -> None:
@@ -165,13 +164,16 @@ class RunFolder:
     def check_outside(self, data: Path) -> None:
         if data.resolve() in self.path.resolve().parents:
             raise UserError(
-                f"--out {self.path} is inside --data, where its files would be read as text"
+                f"{option('out', str(self.path))} is inside {option('data')}, "
+                "where its files would be read as text"
             )
 
     def check_holds(self, config: RunConfig) -> None:
         """That every rank sees the run which the first one claimed, and means the same one."""
         if not (self.path / CONFIG).exists():
-            raise UserError(f"{self.path} has no {CONFIG}: --out must be one folder for all ranks")
+            raise UserError(
+                f"{self.path} has no {CONFIG}: {option('out')} must be one folder for all ranks"
+            )
         self.check_free_for(config)
 
     def check_free_for(self, config: RunConfig) -> None:
@@ -180,12 +182,13 @@ class RunFolder:
         if not (self.path / CONFIG).exists():
             if not self.path.is_dir() or {f.name for f in self.path.iterdir()} - {_LOCK, _PARTIAL}:
                 raise UserError(
-                    f"{self.path} is neither a run nor an empty folder: choose another --out"
+                    f"{self.path} is neither a run nor an empty folder: "
+                    f"choose another {option('out')}"
                 )
             return
         stored = self.read_config(config.kind, type(config.settings))
         changes = [
-            f"{flag(name)} {old}, not {new}"
+            f"{option(name)} {old}, not {new}"
             for name, new in asdict(config.settings).items()
             if (old := getattr(stored.settings, name)) != new
         ]
@@ -193,7 +196,9 @@ class RunFolder:
             changes = ["its text was different"]
         if changes:
             shown = "; ".join(changes[:3] + ["..."] * (len(changes) > 3))
-            raise UserError(f"{self.path} holds a different run ({shown}): choose another --out")
+            raise UserError(
+                f"{self.path} holds a different run ({shown}): choose another {option('out')}"
+            )
 
 
 def _tensor_checksum(tensors: dict[str, Tensor]) -> str:

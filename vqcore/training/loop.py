@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
+from vqcore.ops.arguments import real_argument
 from vqcore.ops.ranks import Ranks
 from vqcore.training.device import uses_bfloat16
 from vqcore.training.folder import CHECKPOINT, METRICS, RunFolder
@@ -84,9 +85,11 @@ class LoopOptions:
     def choose(
         cls, settings: Any, device: str, precision: str, checkpoint_seconds: float
     ) -> "LoopOptions":
-        """From a model's settings and the flags that a run does not store."""
-        if not checkpoint_seconds >= 0:
-            raise UserError(f"--checkpoint-seconds must be at least 0, got {checkpoint_seconds}")
+        """From a model's settings and the options that a run does not store."""
+        if not real_argument(checkpoint_seconds, "checkpoint_seconds") >= 0:
+            raise UserError(
+                f"{option('checkpoint_seconds')} must be at least 0, got {checkpoint_seconds}"
+            )
         ranks, target = join_ranks(device)
         return cls(
             seed=settings.seed,
@@ -226,7 +229,8 @@ class Trainer:
         if not nats < _DIVERGED_NATS:
             raise UserError(
                 f"the loss diverged ({nats:.3g} nats a symbol) in epoch {self._epoch.number + 1} "
-                f"of {stage.name}: try a lower --learning-rate, with a new --out"
+                f"of {stage.name}: try a lower {option('learning_rate')}, "
+                f"with a new {option('out')}"
             )
 
     def _seed(self, draw: int) -> int:

@@ -5,7 +5,7 @@ import operator
 from dataclasses import field, fields
 from typing import Any
 
-from vqcore.errors import UserError
+from vqcore.errors import UserError, option
 
 _BOUNDS = {
     "low": (operator.ge, "at least"),
@@ -22,13 +22,9 @@ def setting(default: Any, summary: str, choices: tuple[str, ...] = (), **bounds:
     return field(default=default, metadata={"help": summary, "choices": choices, "bounds": bounds})
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
-        raise UserError(f"{flag(name)} must be one of {', '.join(choices)}; got {value!r}")
+        raise UserError(f"{option(name)} must be one of {', '.join(choices)}; got {value!r}")
 
 
 def check_fields(settings: Any) -> None:
@@ -36,12 +32,12 @@ def check_fields(settings: Any) -> None:
     for item in fields(settings):
         value, kind = getattr(settings, item.name), type(item.default)
         if type(value) not in ((int, float) if kind is float else (kind,)):
-            raise UserError(f"{flag(item.name)} must be of type {kind.__name__}, got {value!r}")
+            raise UserError(f"{option(item.name)} must be of type {kind.__name__}, got {value!r}")
         if kind is float and not math.isfinite(value):
-            raise UserError(f"{flag(item.name)} must be finite, got {value}")
+            raise UserError(f"{option(item.name)} must be finite, got {value}")
         if item.metadata["choices"]:
             check_choice(item.name, value, item.metadata["choices"])
         for name, bound in item.metadata["bounds"].items():
             holds, wording = _BOUNDS[name]
             if not holds(value, bound):
-                raise UserError(f"{flag(item.name)} must be {wording} {bound}, got {value}")
+                raise UserError(f"{option(item.name)} must be {wording} {bound}, got {value}")

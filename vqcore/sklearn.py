@@ -8,8 +8,9 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from vqcore.ops import lloyd, nearest, seed_centroids
+from vqcore.ops.arguments import Array
 from vqcore.ops.streaming.chunks import as_tensor
-from vqcore.ops.validation import check_shape
+from vqcore.ops.validation import check_readable, check_shape
 
 try:
     from sklearn import base
@@ -127,7 +128,7 @@ class KMeans(
         if not reset:
             check_is_fitted(self)
         dtypes = [np.float64, np.float32]
-        return as_tensor(validate_data(self, X, reset=reset, dtype=dtypes, order="C"))
+        return as_tensor(validate_data(self, _native(X, "X"), reset=reset, dtype=dtypes, order="C"))
 
     def _count_starts(self) -> int:
         if not isinstance(self.init, str):
@@ -139,7 +140,9 @@ class KMeans(
     def _start(self, x: Tensor, weights: Tensor | None, random: np.random.RandomState) -> Tensor:
         k = int(self.n_clusters)
         if not isinstance(self.init, str):
-            start = as_tensor(check_array(self.init, dtype=x.numpy().dtype, input_name="init"))
+            start = as_tensor(
+                check_array(_native(self.init, "init"), dtype=x.numpy().dtype, input_name="init")
+            )
             check_shape(start.shape, "init", (k, x.shape[1]))
             return start
         if self.init == "k-means||":
@@ -151,8 +154,18 @@ class KMeans(
         return x[kmeans_plusplus(x.numpy(), k, sample_weight=shares, random_state=random)[1]]
 
 
+def _native(given: Any, name: str) -> Any:
+    """scikit-learn would copy an input of any size, and widen a byte-swapped float32 one."""
+    if isinstance(given, Array):
+        check_readable(given, name)
+    if isinstance(given, np.ndarray) and not given.dtype.isnative:
+        return given.astype(given.dtype.newbyteorder("="), order="C")
+    return given
+
+
 def _weights(given: ArrayLike | None, x: Tensor) -> Tensor | None:
     if given is None:
         return None
+    given = _native(given, "sample_weight")
     weights = _check_sample_weight(given, x.numpy(), dtype=np.float64, ensure_non_negative=True)
     return as_tensor(weights)

@@ -10,6 +10,13 @@ namespace vqcore {
 // The longest row for which the float32 error bounds hold.
 constexpr int64_t kMaxDim = 1 << 22;
 
+// Kernels number the codes with 32 bits, and pad a codebook by less than 1024 of them.
+constexpr int64_t kMaxCodes = (int64_t(1) << 31) - 1024;
+
+// Of one tensor. It is more than any memory holds, and a size in bytes stays far below 2^63 however
+// it is padded. vqcore/ops/arguments.py has the same three limits.
+constexpr int64_t kMaxElements = int64_t(1) << 40;
+
 // A (batch, count, dim) array whose last axis is contiguous. Strides are in elements and may be 0.
 struct Rows {
   const void* data;

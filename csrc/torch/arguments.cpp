@@ -1,5 +1,8 @@
 #include "torch/arguments.h"
 
+#include <algorithm>
+#include <cctype>
+
 namespace vqcore {
 namespace {
 
@@ -8,32 +11,78 @@ std::string device_name(const Tensor& tensor) {
   return tensor.is_cpu() ? "cpu" : "another kind of device";
 }
 
-std::string type_name(ScalarType type) {
-  switch (type) {
-    case ScalarType::Float:
-      return "float32";
-    case ScalarType::Double:
-      return "float64";
-    case ScalarType::BFloat16:
-      return "bfloat16";
-    case ScalarType::Half:
-      return "float16";
-    case ScalarType::Long:
-      return "int64";
-    case ScalarType::Int:
-      return "int32";
-    case ScalarType::Byte:
-      return "uint8";
-    case ScalarType::Bool:
-      return "bool";
-    default:
-      return torch::headeronly::toString(type);
+// The stable ABI throws on a dtype that it has no name for, such as uint4.
+ScalarType type_of(const Tensor& tensor) {
+  try {
+    return tensor.scalar_type();
+  } catch (const std::exception&) {
+    return ScalarType::Undefined;
   }
 }
 
+// As Python spells it.
+std::string type_name(ScalarType type) {
+  constexpr std::pair<ScalarType, const char*> kRenamed[] = {
+      {ScalarType::Half, "float16"},
+      {ScalarType::Float, "float32"},
+      {ScalarType::Double, "float64"},
+      {ScalarType::Byte, "uint8"},
+      {ScalarType::Char, "int8"},
+      {ScalarType::Short, "int16"},
+      {ScalarType::Int, "int32"},
+      {ScalarType::Long, "int64"},
+      {ScalarType::ComplexHalf, "complex32"},
+      {ScalarType::ComplexFloat, "complex64"},
+      {ScalarType::ComplexDouble, "complex128"},
+      {ScalarType::Undefined, "another dtype"}};
+  for (const auto& [renamed, name] : kRenamed) {
+    if (renamed == type) return name;
+  }
+  std::string name = torch::headeronly::toString(type);
+  for (char& letter : name) letter = char(std::tolower(letter));
+  return name;
+}
+
+bool is_integer(ScalarType type) {
+  constexpr ScalarType kIntegers[] = {ScalarType::Long,   ScalarType::Int,    ScalarType::Short,
+                                      ScalarType::Char,   ScalarType::UInt64, ScalarType::UInt32,
+                                      ScalarType::UInt16, ScalarType::Byte};
+  return std::find(std::begin(kIntegers), std::end(kIntegers), type) != std::end(kIntegers);
+}
+
+bool is_empty(const Shape& shape) {
+  return std::find(shape.begin(), shape.end(), 0) != shape.end();
+}
+
+// A tensor keeps its shape when its storage is resized, which is how FSDP frees a parameter.
+void require_stored(const Tensor& tensor, const Shape& shape, const char* name) {
+  if (is_empty(shape)) return;
+  int64_t bytes;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  // The elements after the first, less those that each axis reaches over.
+  int64_t spare = bytes / int64_t(tensor.element_size()) - tensor.storage_offset() - 1;
+  const auto strides = tensor.strides();
+  for (size_t axis = 0; axis < shape.size() && spare >= 0; ++axis) {
+    int64_t span;
+    spare = __builtin_mul_overflow(shape[axis] - 1, strides[axis], &span) ? -1 : spare - span;
+  }
+  require(spare >= 0, name, "'s storage has ", bytes, " bytes, too few for its shape ", shape,
+          ": it was freed or resized");
+}
+
+void require_shape(const Tensor& tensor, const Shape& shape, const char* name) {
+  const auto sizes = tensor.sizes();
+  if (!std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end())) {
+    refuse(name, " must have shape ", shape, ", got ", shape_of(tensor));
+  }
+  require_within_limit(shape, name);
+  require_stored(tensor, shape, name);
+}
+
 // The stride from row to row, if the axes from `first` up to the last but one merge into one.
-std::optional<int64_t> merged_row_stride(const Tensor& tensor, int64_t first) {
-  const auto sizes = tensor.sizes(), strides = tensor.strides();
+std::optional<int64_t> merged_row_stride(const Tensor& tensor, const Shape& sizes, int64_t first) {
+  if (is_empty(sizes)) return sizes.back();  // no storage bounds its strides
+  const auto strides = tensor.strides();
   const int64_t last = int64_t(sizes.size()) - 1;
   if (sizes[last] > 1 && strides[last] != 1) return std::nullopt;
   int64_t rows = 1, row_stride = sizes[last];
@@ -47,10 +96,13 @@ std::optional<int64_t> merged_row_stride(const Tensor& tensor, int64_t first) {
 }
 
 const Tensor& checked_codebook(const Tensor& codebook, const char* name) {
-  require(codebook.dim() == 2 || codebook.dim() == 3, name,
-          " must have shape (K, d) or (B, K, d), got ", shape_of(codebook));
-  require(codebook.size(codebook.dim() - 2) > 0, name, " must have at least one row, got shape ",
-          shape_of(codebook));
+  const auto sizes = codebook.sizes();
+  if (sizes.size() != 2 && sizes.size() != 3) {
+    refuse(name, " must have shape (K, d) or (B, K, d), got ", shape_of(codebook));
+  }
+  const int64_t count = sizes[sizes.size() - 2];
+  if (count == 0) refuse(name, " must have at least one row, got shape ", shape_of(codebook));
+  require_few_enough_codes(count, name);
   return codebook;
 }
 
@@ -74,11 +126,24 @@ ScalarType scalar_type_of(Dtype dtype) {
 }
 
 Dtype floating_dtype(const Tensor& tensor, const char* name) {
-  const ScalarType type = tensor.scalar_type();
+  const ScalarType type = type_of(tensor);
   for (Dtype dtype : {Dtype::kFloat32, Dtype::kFloat64, Dtype::kBFloat16, Dtype::kFloat16}) {
     if (scalar_type_of(dtype) == type) return dtype;
   }
   refuse(name, " must be float32, bfloat16, float16 or float64, got ", type_name(type));
+}
+
+void require_within_limit(const Shape& shape, const char* name) {
+  int64_t elements = 1;
+  for (int64_t size : shape) {
+    const bool wraps = __builtin_mul_overflow(elements, std::max<int64_t>(size, 1), &elements);
+    require(!wraps && elements <= kMaxElements, name, " may have at most ", kMaxElements,
+            " elements, got shape ", shape);
+  }
+}
+
+void require_few_enough_codes(int64_t count, const char* name) {
+  require(count <= kMaxCodes, name, " may have at most ", kMaxCodes, " rows, got ", count);
 }
 
 void RowsArgument::require_same_device(const Tensor& other, const char* name) const {
@@ -96,11 +161,13 @@ RowsArgument::RowsArgument(const Tensor& tensor, const char* name, bool batched)
           shape_.back());
   require(!batched || shape_.size() == 3, name,
           " must have shape (B, N, d) in a batched call, got ", shape_);
+  require_within_limit(shape_, name);
+  require_stored(tensor, shape_, name);
   int64_t count = 1;
   for (size_t axis = batched; axis + 1 < shape_.size(); ++axis) count *= shape_[axis];
 
-  std::optional<int64_t> row_stride = merged_row_stride(tensor_, batched);
-  if (!row_stride) tensor_ = torch::stable::contiguous(tensor_);
+  const std::optional<int64_t> row_stride = merged_row_stride(tensor_, shape_, batched);
+  needs_copy_ = !row_stride;
   rows_ = {tensor_.const_data_ptr(),
            dtype,
            batched ? shape_[0] : 1,
@@ -110,12 +177,23 @@ RowsArgument::RowsArgument(const Tensor& tensor, const char* name, bool batched)
            row_stride.value_or(shape_.back())};
 }
 
+const Rows& RowsArgument::rows() const {
+  if (needs_copy_) {
+    tensor_ = torch::stable::contiguous(tensor_);
+    rows_.data = tensor_.const_data_ptr();
+    rows_.batch_stride = batched_ ? tensor_.stride(0) : 0;
+    needs_copy_ = false;
+  }
+  return rows_;
+}
+
 Shape RowsArgument::problem_shape(Shape each) const {
   if (batched_) each.insert(each.begin(), rows_.batch);
   return each;
 }
 
 Tensor RowsArgument::make(const Shape& shape, ScalarType type) const {
+  require_within_limit(shape, "a result");
   return torch::stable::new_empty(tensor_, shape, type);
 }
 
@@ -123,20 +201,35 @@ OptionalTensor RowsArgument::matching(const OptionalTensor& other, const char* n
                                       const Shape& shape, ScalarType type) const {
   if (!other) return std::nullopt;
   require_same_device(*other, name);
-  require(other->scalar_type() == type, name, " must be ", type_name(type), ", got ",
-          type_name(other->scalar_type()));
-  require(shape_of(*other) == shape, name, " must have shape ", shape, ", got ", shape_of(*other));
+  const ScalarType given = type_of(*other);
+  if (given != type) refuse(name, " must be ", type_name(type), ", got ", type_name(given));
+  require_shape(*other, shape, name);
   return other->is_contiguous() ? *other : torch::stable::contiguous(*other);
+}
+
+OptionalTensor RowsArgument::converted(const OptionalTensor& other, const char* name,
+                                       const Shape& shape, ScalarType type) const {
+  if (!other || type_of(*other) == type) return matching(other, name, shape, type);
+  require_same_device(*other, name);
+  if (type != ScalarType::Long) {
+    floating_dtype(*other, name);
+  } else if (!is_integer(type_of(*other))) {
+    refuse(name, " must be int64 or another integer dtype, got ", type_name(type_of(*other)));
+  }
+  require_shape(*other, shape, name);
+  Tensor copy = make(shape, type);
+  torch::stable::copy_(copy, *other);
+  return copy;
 }
 
 Operands::Operands(const Tensor& x_tensor, const Tensor& codebook_tensor, const char* name)
     : codebook(checked_codebook(codebook_tensor, name), name, codebook_tensor.dim() == 3),
       x(x_tensor, "x", codebook_tensor.dim() == 3),
-      working(working_dtype(x.rows().dtype, codebook.rows().dtype)) {
+      working(working_dtype(x.dtype(), codebook.dtype())) {
   x.require_same_device(codebook_tensor, name);
-  require(x.rows().dim == codebook.rows().dim, "x and ", name,
-          " must have the same last size, got shapes ", x.shape(), " and ", codebook.shape());
-  require(x.rows().batch == codebook.rows().batch, "x and ", name,
+  require(x.dim() == codebook.dim(), "x and ", name, " must have the same last size, got shapes ",
+          x.shape(), " and ", codebook.shape());
+  require(x.batch() == codebook.batch(), "x and ", name,
           " must have the same batch size, got shapes ", x.shape(), " and ", codebook.shape());
 }
 

@@ -36,13 +36,27 @@ Shape shape_of(const Tensor& tensor);
 ScalarType scalar_type_of(Dtype dtype);
 Dtype floating_dtype(const Tensor& tensor, const char* name);
 
-// A floating tensor seen as (B, N, d). It holds a copy only where the strides need one.
+// Refuses a shape of more than kMaxElements. An empty axis counts as 1, since the others are still
+// multiplied and looped over.
+void require_within_limit(const Shape& shape, const char* name);
+
+// Refuses a codebook, or a matrix of weights, with more than kMaxCodes rows.
+void require_few_enough_codes(int64_t count, const char* name);
+
+// A floating tensor seen as (B, N, d). Making one checks the tensor and allocates nothing.
 class RowsArgument {
  public:
   RowsArgument(const Tensor& tensor, const char* name, bool batched);
 
+  // The first call makes a copy if the strides need one, so checks use the four below instead.
+  const Rows& rows() const;
+
+  Dtype dtype() const { return rows_.dtype; }
+  int64_t batch() const { return rows_.batch; }
+  int64_t count() const { return rows_.count; }
+  int64_t dim() const { return rows_.dim; }
+
   const Tensor& tensor() const { return tensor_; }
-  const Rows& rows() const { return rows_; }
   const Shape& shape() const { return shape_; }
 
   // The shape of a result with one value a row.
@@ -60,12 +74,17 @@ class RowsArgument {
   OptionalTensor matching(const OptionalTensor& other, const char* name, const Shape& shape,
                           ScalarType type) const;
 
+  // As `matching`, but any integer type is converted to int64, and any floating one to `type`.
+  OptionalTensor converted(const OptionalTensor& other, const char* name, const Shape& shape,
+                           ScalarType type) const;
+
  private:
-  Tensor tensor_;
+  mutable Tensor tensor_;
   const char* name_;
   Shape shape_;
   bool batched_;
-  Rows rows_;
+  mutable Rows rows_;
+  mutable bool needs_copy_;
 };
 
 // x with its codebook: (..., d) with (K, d), or (B, N, d) with (B, K, d).

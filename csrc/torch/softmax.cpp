@@ -1,5 +1,6 @@
 // Registers the hierarchical softmax's kernels: check, allocate, launch. Schemas are in
 // vqcore/ops/softmax.py.
+#include <algorithm>
 #include <tuple>
 
 #include "torch/recycling.h"
@@ -10,33 +11,38 @@ namespace {
 
 RowsArgument weight_argument(const Tensor& weight, const char* name, const RowsArgument& hidden) {
   hidden.require_same_device(weight, name);
-  require(weight.dim() == 2 && weight.size(0) > 0 && weight.size(1) == hidden.rows().dim, name,
-          " must have at least one row, as long as hidden's rows, got shapes ", shape_of(weight),
-          " and ", hidden.shape());
+  if (weight.dim() != 2 || weight.size(0) == 0 || weight.size(1) != hidden.dim()) {
+    refuse(name, " must have at least one row, as long as hidden's rows, got shapes ",
+           shape_of(weight), " and ", hidden.shape());
+  }
+  require_few_enough_codes(weight.size(0), name);
   return {weight, name, false};
 }
 
-// The layer's tensors, checked, and kept alive where they had to be copied.
+// The layer's tensors, checked, and kept alive where they had to be copied. `widest_result` is the
+// most values a row that the op returns, which is checked before anything is copied.
 struct LayerArguments {
   LayerArguments(const Tensor& hidden_tensor, const Tensor& class_weight, const Tensor& word_weight,
                  const Tensor& word_class_tensor, const OptionalTensor& class_bias,
-                 const OptionalTensor& word_bias)
+                 const OptionalTensor& word_bias, int64_t widest_result)
       : hidden(hidden_tensor, "hidden", false),
         weight{weight_argument(class_weight, "class_weight", hidden),
                weight_argument(word_weight, "word_weight", hidden)},
-        working(working_dtype(hidden.rows().dtype, working_dtype(weight[kClassLevel].rows().dtype,
-                                                                 weight[kWordLevel].rows().dtype))),
-        real(scalar_type_of(working)),
-        bias{hidden.matching(class_bias, "class_bias", weight[kClassLevel].row_shape(), real),
-             hidden.matching(word_bias, "word_bias", weight[kWordLevel].row_shape(), real)},
-        word_class(*hidden.matching(word_class_tensor, "word_class", weight[kWordLevel].row_shape(),
-                                    ScalarType::Long)) {}
+        working(working_dtype(hidden.dtype(), working_dtype(weight[kClassLevel].dtype(),
+                                                            weight[kWordLevel].dtype()))),
+        real(scalar_type_of(working)) {
+    require_within_limit(each_row(widest_result), "a result");
+    const Shape classes = weight[kClassLevel].row_shape(), words = weight[kWordLevel].row_shape();
+    bias[kClassLevel] = hidden.converted(class_bias, "class_bias", classes, real);
+    bias[kWordLevel] = hidden.converted(word_bias, "word_bias", words, real);
+    word_class = hidden.converted(word_class_tensor, "word_class", words, ScalarType::Long);
+  }
 
   SoftmaxLayer layer() const {
     return {hidden.rows(),
             {weight[kClassLevel].rows(), weight[kWordLevel].rows()},
             {data_or_null<void>(bias[kClassLevel]), data_or_null<void>(bias[kWordLevel])},
-            word_class.const_data_ptr<int64_t>(),
+            data_or_null<int64_t>(word_class),
             working};
   }
 
@@ -56,8 +62,7 @@ struct LayerArguments {
   RowsArgument hidden, weight[kLevels];
   Dtype working;
   ScalarType real;
-  OptionalTensor bias[kLevels];
-  Tensor word_class;
+  OptionalTensor bias[kLevels], word_class;
 };
 
 SavedLogits saved_logits(const Tensor& saved) {
@@ -70,9 +75,11 @@ std::tuple<Tensor, Tensor, Tensor> cross_entropy(Tensor hidden, Tensor class_wei
                                                  OptionalTensor word_bias, Tensor target,
                                                  int64_t ignore_index, int64_t reduction,
                                                  int64_t class_logits, int64_t word_logits) {
-  const LayerArguments in(hidden, class_weight, word_weight, word_class, class_bias, word_bias);
-  target = *in.hidden.matching(target, "target", in.hidden.row_shape(), ScalarType::Long);
-  require(class_logits >= 0 && word_logits >= 0, "cannot save a negative number of logits");
+  const auto [fewest, most] = std::minmax(class_logits, word_logits);
+  require(fewest >= 0 && most <= kMaxCodes, "a row can save from 0 to ", kMaxCodes, " logits");
+  const LayerArguments in(hidden, class_weight, word_weight, word_class, class_bias, word_bias,
+                          SavedLogits::kFirstLogit + most);
+  target = *in.hidden.converted(target, "target", in.hidden.row_shape(), ScalarType::Long);
   Tensor loss = in.hidden.make(in.loss_shape(reduction), in.real);
   Tensor class_saved =
       in.hidden.make(in.each_row(SavedLogits::kFirstLogit + class_logits), in.real);
@@ -91,8 +98,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> cross_entropy_backward(
     OptionalTensor class_bias, OptionalTensor word_bias, Tensor target, Tensor class_saved,
     Tensor word_saved, Tensor grad_loss, int64_t ignore_index, int64_t reduction, bool for_hidden,
     bool for_class_weight, bool for_word_weight) {
-  const LayerArguments in(hidden, class_weight, word_weight, word_class, class_bias, word_bias);
-  target = *in.hidden.matching(target, "target", in.hidden.row_shape(), ScalarType::Long);
+  const LayerArguments in(hidden, class_weight, word_weight, word_class, class_bias, word_bias, 1);
+  target = *in.hidden.converted(target, "target", in.hidden.row_shape(), ScalarType::Long);
   grad_loss = *in.hidden.matching(grad_loss, "grad_loss", in.loss_shape(reduction), in.real);
   for (Tensor* saved : {&class_saved, &word_saved}) {
     const int64_t width = saved->dim() ? shape_of(*saved).back() : 0;
@@ -124,7 +131,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> cross_entropy_backward(
 std::tuple<Tensor, Tensor> top_words(Tensor hidden, Tensor class_weight, Tensor word_weight,
                                      Tensor word_class, OptionalTensor class_bias,
                                      OptionalTensor word_bias, int64_t k) {
-  const LayerArguments in(hidden, class_weight, word_weight, word_class, class_bias, word_bias);
+  const LayerArguments in(hidden, class_weight, word_weight, word_class, class_bias, word_bias, k);
   require(k >= 1 && k <= word_weight.size(0), "k must be from 1 to the number of words, ",
           word_weight.size(0), ", got ", k);
   Tensor log_probs = in.hidden.make(in.each_row(k), in.real);

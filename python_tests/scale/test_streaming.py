@@ -169,14 +169,18 @@ MISTAKES = {
     "weights must be a tensor or an array, got list": lambda: kmeans(CHUNKS, 2, weights=[1] * 40),
     "got nan at row 36": lambda: kmeans(CHUNKS, 2, weights=with_nan(torch.ones(40), 36)),
     "x has 1 rows of positive weight": lambda: kmeans(CHUNKS, 2, weights=torch.arange(40) == 3),
-    "k must be at least 1, got 0": lambda: kmeans(CHUNKS, 0),
+    "k must be from 1 to 2147482624, got 0": lambda: kmeans(CHUNKS, 0),
     "tol must be at least 0, got nan": lambda: kmeans(CHUNKS, 2, tol=math.nan),
-    "max_iters must be at least 0, got -1": lambda: kmeans(CHUNKS, 2, max_iters=-1),
-    "rounds must be at least 0, got -1": lambda: seed_centroids(CHUNKS, 2, rounds=-1),
+    "max_iters must be from 0 to 9223372036854775807, got -1": lambda: kmeans(
+        CHUNKS, 2, max_iters=-1
+    ),
+    "rounds must be from 0 to 100000, got -1": lambda: seed_centroids(CHUNKS, 2, rounds=-1),
     "oversampling must be positive": lambda: seed_centroids(CHUNKS, 2, oversampling=0),
     "centroids must have shape (2, 3), got (2, 2)": lambda: lloyd(CHUNKS, X[:2, :2]),
     "(K, d) or (B, K, d), got (3,)": lambda: lloyd(CHUNKS, X[0]),
-    "centroids must be floating-point, got torch.int64": lambda: lloyd(CHUNKS, X[:2].long()),
+    "centroids must be float32, bfloat16, float16 or float64, got int64": lambda: lloyd(
+        CHUNKS, X[:2].long()
+    ),
     "row 1 of centroids is not finite": lambda: lloyd(CHUNKS, with_nan(X[:2], 1)),
 }
 

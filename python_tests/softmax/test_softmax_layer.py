@@ -168,8 +168,8 @@ def test_a_tied_embedding_gets_both_gradients():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda _: HierarchicalSoftmax(0, 5), "in_features must be at least 1, got 0"),
-        (lambda _: HierarchicalSoftmax(2, 0), "num_words must be at least 1, got 0"),
+        (lambda _: HierarchicalSoftmax(0, 5), "in_features must be from 1 to 4194304, got 0"),
+        (lambda _: HierarchicalSoftmax(2, 0), "num_words must be from 1 to 2147482624, got 0"),
         (lambda _: HierarchicalSoftmax(2, 5, num_classes=6), "num_classes .* 1 to 5, got 6"),
         (lambda _: HierarchicalSoftmax(2, 5, counts=[1, 2]), r"counts .* \(5,\), got \(2,\)"),
         (lambda _: HierarchicalSoftmax(2, 2, counts=[1, -1]), "counts must be finite"),

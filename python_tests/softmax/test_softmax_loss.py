@@ -247,6 +247,15 @@ def test_an_index_out_of_range_is_an_error(device, name, value):
         vqcore.hierarchical_cross_entropy(**arguments)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "uint64"])
+def test_any_integer_dtype_gives_the_int64_result(device, dtype):
+    arguments = problem(9, 4, [2, 3])
+    if not dtype.startswith("u"):
+        arguments["target"][4] = -100
+    narrow = {name: arguments[name].to(getattr(torch, dtype)) for name in ("target", "word_class")}
+    assert_identical(loss_and_grads(device, arguments | narrow), loss_and_grads(device, arguments))
+
+
 @pytest.mark.parametrize(
     ("name", "value", "got"),
     [
@@ -259,7 +268,8 @@ def test_an_index_out_of_range_is_an_error(device, name, value):
         ("word_weight", torch.zeros(4, 5), "(4, 5)"),
         ("word_weight", torch.zeros(5, 4, device="meta"), "meta"),
         ("word_class", torch.zeros(4, dtype=torch.int64), "(4,)"),
-        ("word_class", torch.zeros(5, dtype=torch.int32), "int32"),
+        ("word_class", torch.zeros(5, dtype=torch.bool), "bool"),
+        ("word_weight", torch.zeros(5, 4, dtype=torch.float8_e5m2), "float8_e5m2"),
         ("class_bias", torch.zeros(3), "(3,)"),
         ("word_bias", torch.zeros(5, dtype=torch.int64), "int64"),
         ("reduction", "average", "'average'"),

@@ -9,8 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vqcore.nn._shard import copy_whole
+from vqcore.ops.arguments import (
+    MAX_CODES,
+    MAX_DIM,
+    Array,
+    check_elements,
+    integer_argument,
+    real_argument,
+    tensor_argument,
+)
 from vqcore.ops.extension import without_autocast, working_dtype
 from vqcore.ops.softmax import hierarchical_cross_entropy, top_words
+from vqcore.ops.validation import check_readable, check_shape
 
 # The most log-probabilities that `sample` holds at once.
 _SAMPLE_ELEMENTS = 1 << 24
@@ -21,11 +31,15 @@ class TopWords(NamedTuple):
     words: Tensor
 
 
-def _shares(counts: Tensor | Sequence[float], num_words: int) -> Tensor:
+def _shares(counts: Array | Sequence[float], num_words: int) -> Tensor:
     """The unigram distribution. An unseen word counts half as much as the rarest seen one."""
-    counts = torch.as_tensor(counts, dtype=torch.float64, device="cpu").detach()
-    if counts.shape != (num_words,):
-        raise ValueError(f"counts must have shape ({num_words},), got {tuple(counts.shape)}")
+    if isinstance(counts, Array):
+        counts = tensor_argument(counts, "counts")
+        check_readable(counts, "counts")
+    else:
+        counts = torch.as_tensor(counts, dtype=torch.float64, device="cpu")
+    check_shape(counts.shape, "counts", (num_words,))
+    counts = counts.detach().to("cpu", torch.float64)
     if not (counts.isfinite().all() and counts.min() >= 0 and counts.max() > 0):
         raise ValueError("counts must be finite, not negative, and not all zero")
     counts = counts.clamp(min=counts[counts > 0].min() / 2)
@@ -63,17 +77,18 @@ class HierarchicalSoftmax(nn.Module):
         num_words: int,
         *,
         num_classes: int | None = None,
-        counts: Tensor | Sequence[float] | None = None,
+        counts: Array | Sequence[float] | None = None,
         seed: int = 0,
     ) -> None:
         super().__init__()
-        for name, size in (("in_features", in_features), ("num_words", num_words)):
-            if size < 1:
-                raise ValueError(f"{name} must be at least 1, got {size}")
+        in_features = integer_argument(in_features, "in_features", 1, MAX_DIM)
+        num_words = integer_argument(num_words, "num_words", 1, MAX_CODES)
+        check_elements((num_words, in_features), "a weight of num_words by in_features")
         if num_classes is None:
             num_classes = math.isqrt(num_words - 1) + 1
-        if not 1 <= num_classes <= num_words:
-            raise ValueError(f"num_classes must be from 1 to {num_words}, got {num_classes}")
+        num_classes = integer_argument(num_classes, "num_classes", 1, num_words)
+        if counts is None:
+            seed = integer_argument(seed, "seed", -(2**63), 2**64 - 1)  # what a generator takes
         self.in_features, self.num_words, self.num_classes = in_features, num_words, num_classes
 
         self._seed = seed
@@ -104,7 +119,7 @@ class HierarchicalSoftmax(nn.Module):
         self.word_class.copy_(word_class)
 
     def forward(
-        self, hidden: Tensor, target: Tensor, *, reduction: str = "mean", ignore_index: int = -100
+        self, hidden: Array, target: Array, *, reduction: str = "mean", ignore_index: int = -100
     ) -> Tensor:
         """The cross-entropy of `target` (...) given `hidden` (..., in_features)."""
         return hierarchical_cross_entropy(
@@ -119,9 +134,12 @@ class HierarchicalSoftmax(nn.Module):
             ignore_index=ignore_index,
         )
 
-    def log_prob(self, hidden: Tensor) -> Tensor:
+    def log_prob(self, hidden: Array) -> Tensor:
         """Every word's log-probability, (..., num_words). It costs as much as a full softmax."""
-        self._check(hidden)
+        hidden = self._checked(hidden)
+        check_elements((*hidden.shape[:-1], self.num_words), "a result")
+        for name in "class_weight", "class_bias", "word_weight", "word_bias", "word_class":
+            check_readable(getattr(self, name), name)
         real = working_dtype(hidden, self.class_weight, self.word_weight)
         rows = hidden.reshape(-1, self.in_features).to(real)
         with without_autocast(hidden):
@@ -136,24 +154,26 @@ class HierarchicalSoftmax(nn.Module):
             words = words + (classes - sums.clamp(min=0.5).log()).gather(1, index)
         return words.view(*hidden.shape[:-1], self.num_words)
 
-    def topk(self, hidden: Tensor, k: int) -> TopWords:
+    def topk(self, hidden: Array, k: int) -> TopWords:
         """The k likeliest words, best first and ties to the lowest, with no gradient.
 
         It is exact, and skips each class that is less likely than the k-th word found so far.
         """
+        hidden, k = tensor_argument(hidden, "hidden"), integer_argument(k, "k", 1, self.num_words)
         weights, biases = (self.class_weight, self.word_weight), (self.class_bias, self.word_bias)
         return TopWords(*top_words(hidden, k, *weights, self.word_class, *biases))
 
     @torch.no_grad()
     def sample(
-        self, hidden: Tensor, temperature: float = 1.0, *, generator: torch.Generator | None = None
+        self, hidden: Array, temperature: float = 1.0, *, generator: torch.Generator | None = None
     ) -> Tensor:
         """One word for each row, in proportion to p(word) ** (1 / temperature). 0 is greedy."""
+        temperature = real_argument(temperature, "temperature")
         if not 0 <= temperature < math.inf:
             raise ValueError(f"temperature must be finite and at least 0, got {temperature}")
         if temperature == 0:
             return self.topk(hidden, 1).words[..., 0]
-        self._check(hidden)
+        hidden = self._checked(hidden)
         words = []
         for rows in hidden.reshape(-1, self.in_features).split(
             _SAMPLE_ELEMENTS // self.num_words + 1
@@ -167,9 +187,12 @@ class HierarchicalSoftmax(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.num_words}, num_classes={self.num_classes}"
 
-    def _check(self, hidden: Tensor) -> None:
+    def _checked(self, hidden: Array) -> Tensor:
+        hidden = tensor_argument(hidden, "hidden")
         if hidden.shape[-1:] != (self.in_features,) or not hidden.is_floating_point():
             raise ValueError(
                 f"hidden must be floating point with shape (..., {self.in_features}), "
                 f"got {hidden.dtype} with shape {tuple(hidden.shape)}"
             )
+        check_readable(hidden, "hidden")
+        return hidden

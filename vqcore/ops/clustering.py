@@ -1,6 +1,5 @@
 """k-means|| seeding and Lloyd's iterations."""
 
-import operator
 import warnings
 from typing import Any, NamedTuple
 
@@ -8,11 +7,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vqcore.ops.arguments import any_integer_argument
+from vqcore.ops.clustering_settings import checked_settings
 from vqcore.ops.extension import define_op, working_dtype
 from vqcore.ops.ranks import Ranks
 from vqcore.ops.streaming.calls import Call, checked_start
 from vqcore.ops.streaming.chunks import Array, Data
-from vqcore.ops.validation import check_devices, check_rows, checked_weights
+from vqcore.ops.validation import (
+    check_centroid_format,
+    check_devices,
+    check_row_format,
+    check_rows,
+    check_weight_format,
+    checked_weights,
+)
 
 
 class Clustering(NamedTuple):
@@ -46,10 +54,12 @@ def _fake_lloyd(
 def _checked_lloyd(
     x: Tensor, centroids: Tensor, weights: Tensor | None, max_iters: int, tol: float
 ) -> tuple[Tensor, ...]:
+    check_row_format(x, "x")
+    check_centroid_format(centroids)
+    check_weight_format(weights)
     check_rows(x, "x")
     check_rows(centroids, "centroids")
-    k = centroids.shape[-2] if centroids.dim() > 1 else 0
-    weights = checked_weights(weights, x, k, batched=centroids.dim() == 3)
+    weights = checked_weights(weights, x, centroids.shape[-2], batched=centroids.dim() == 3)
     result = _lloyd_kernel(x, centroids, weights, max_iters, tol)
     return tuple(_finished(result, weights is not None, stacklevel=6))
 
@@ -80,6 +90,8 @@ def _checked_seed(
     oversampling: float,
     batched: bool,
 ) -> Tensor:
+    check_row_format(x, "x")
+    check_weight_format(weights)
     check_rows(x, "x")
     weights = checked_weights(weights, x, k, batched=batched)
     return _seed_kernel(x, k, weights, int(seed), rounds, oversampling, batched)
@@ -103,7 +115,7 @@ _seed_centroids = define_op(_SEED.format("Tensor"), _fake_seed, _checked_seed)
 def _seed_tensor(seed: int | None) -> Tensor:
     if seed is None:
         return torch.randint(2**63 - 1, (), device="cpu")
-    return torch.tensor((operator.index(seed) + 2**63) % 2**64 - 2**63, device="cpu")
+    return torch.tensor((any_integer_argument(seed, "seed") + 2**63) % 2**64 - 2**63, device="cpu")
 
 
 def _fits_one_kernel(x: Data, weights: Array | None, group: object) -> bool:
@@ -129,6 +141,9 @@ def seed_centroids(
     `seed=None` draws the seed from torch's generator. See `kmeans` for arrays, chunks and `group`.
     """
     if _fits_one_kernel(x, weights, group):
+        k, rounds, oversampling = checked_settings(
+            k=k, rounds=rounds, oversampling=oversampling
+        ).values()
         return _seed_centroids(x, k, weights, _seed_tensor(seed), rounds, oversampling, batched)
     ranks = Ranks(group)
     with ranks.together():
@@ -154,6 +169,7 @@ def lloyd(
     chunks and `group`.
     """
     if _fits_one_kernel(x, weights, group) and isinstance(centroids, Tensor):
+        max_iters, tol = checked_settings(max_iters=max_iters, tol=tol).values()
         return Clustering(*_lloyd(x, centroids, weights, max_iters, tol))
     ranks = Ranks(group)
     with ranks.together():
@@ -188,6 +204,7 @@ def kmeans(
     """
     options: dict[str, Any] = {"rounds": rounds, "oversampling": oversampling}
     if _fits_one_kernel(x, weights, group):
+        checked_settings(max_iters=max_iters, tol=tol)  # before the seeding's work
         start = seed_centroids(x, k, weights=weights, seed=seed, batched=batched, **options)
         return lloyd(x, start, weights=weights, max_iters=max_iters, tol=tol)
     ranks = Ranks(group)

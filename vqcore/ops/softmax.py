@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from vqcore.ops.arguments import MAX_INT64, Array, integer_argument, tensor_argument
 from vqcore.ops.batching import register_loop
 from vqcore.ops.extension import define_op, is_transformed, library, working_dtype
 from vqcore.ops.validation import check_devices
@@ -89,21 +90,9 @@ class _CrossEntropy(torch.autograd.Function):
         *matrices, class_bias, word_bias = _backward(
             *ctx.saved_tensors, grad_loss, ctx.ignore_index, ctx.reduction, *wanted[:3]
         )
+        # The biases' are in the working dtype, and autograd converts them to their own.
         grads = (*matrices, None, class_bias, word_bias)
         return tuple(grads[i] if is_wanted else None for i, is_wanted in enumerate(wanted))
-
-
-def _kernel_arguments(
-    hidden: Tensor,
-    class_weight: Tensor,
-    word_weight: Tensor,
-    word_class: Tensor,
-    *biases: Tensor | None,
-) -> tuple[Tensor | None, ...]:
-    """The kernels read the matrices in any dtype, and the biases in the working one."""
-    real = working_dtype(hidden, class_weight, word_weight)
-    widened = (b.to(real) if b is not None and b.is_floating_point() else b for b in biases)
-    return hidden, class_weight, word_weight, word_class, *widened
 
 
 def _logits_to_save(class_weight: Tensor, word_weight: Tensor) -> tuple[int, int]:
@@ -123,23 +112,21 @@ def _cross_entropy(
     reduction: str = "mean",
     ignore_index: int = -100,
 ) -> Tensor:
-    if reduction not in _REDUCTIONS:
-        raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
-    layer = _kernel_arguments(hidden, *matrices_and_classes, class_bias, word_bias)
+    layer = hidden, *matrices_and_classes, class_bias, word_bias
     saved = _logits_to_save(*matrices_and_classes[:2]) if torch.is_grad_enabled() else (0, 0)
     arguments = *layer, target, ignore_index, _REDUCTIONS.index(reduction), *saved
     return _CrossEntropy.apply(*arguments)[0]
 
 
 def hierarchical_cross_entropy(
-    hidden: Tensor,
-    target: Tensor,
-    class_weight: Tensor,
-    word_weight: Tensor,
-    word_class: Tensor,
+    hidden: Array,
+    target: Array,
+    class_weight: Array,
+    word_weight: Array,
+    word_class: Array,
     *,
-    class_bias: Tensor | None = None,
-    word_bias: Tensor | None = None,
+    class_bias: Array | None = None,
+    word_bias: Array | None = None,
     reduction: str = "mean",
     ignore_index: int = -100,
 ) -> Tensor:
@@ -147,25 +134,28 @@ def hierarchical_cross_entropy(
 
     `hidden` is (..., H), `target` (...), `class_weight` (G, H) and `word_weight` (V, H), in word
     order. `word_class` (V,) gives each word's class; a class with no words has no probability.
-    `reduction` and `ignore_index` are those of `torch.nn.functional.cross_entropy`.
+    It and `target` may have any integer dtype. `reduction` and `ignore_index` are those of
+    `torch.nn.functional.cross_entropy`.
     """
+    if reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
     is_traced = torch.compiler.is_compiling() and not is_transformed()
     return (torch.ops.vqcore.hierarchical_cross_entropy if is_traced else _cross_entropy)(
-        hidden,
-        target,
-        class_weight,
-        word_weight,
-        word_class,
-        class_bias=class_bias,
-        word_bias=word_bias,
+        tensor_argument(hidden, "hidden"),
+        tensor_argument(target, "target"),
+        tensor_argument(class_weight, "class_weight"),
+        tensor_argument(word_weight, "word_weight"),
+        tensor_argument(word_class, "word_class"),
+        class_bias=None if class_bias is None else tensor_argument(class_bias, "class_bias"),
+        word_bias=None if word_bias is None else tensor_argument(word_bias, "word_bias"),
         reduction=reduction,
-        ignore_index=ignore_index,
+        ignore_index=integer_argument(ignore_index, "ignore_index", -MAX_INT64 - 1, MAX_INT64),
     )
 
 
 def top_words(hidden: Tensor, k: int, *layer: Any) -> tuple[Tensor, Tensor]:
     """Log-probabilities and words, from the two weights, `word_class` and the two biases."""
-    return _top_words(*_kernel_arguments(hidden, *layer), k)
+    return _top_words(hidden, *layer, k)
 
 
 # A traced graph holds this op, so that an exported program keeps its gradient.

@@ -1,27 +1,20 @@
 """The three calls: check the arguments on all ranks, then solve each problem of the batch."""
 
-import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vqcore.ops.clustering_settings import checked_settings
 from vqcore.ops.ranks import Ranks
 from vqcore.ops.streaming.chunks import Array, Data, as_tensor
 from vqcore.ops.streaming.lloyd import lloyd_problem
 from vqcore.ops.streaming.problem import Problem, open_problems, row_shape
 from vqcore.ops.streaming.seeding import seed_problem
-from vqcore.ops.validation import check_rows, check_shape
+from vqcore.ops.validation import check_centroid_format, check_rows, check_shape
 
-_RANGES: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "k": (lambda k: operator.index(k) >= 1, "at least 1"),
-    "rounds": (lambda rounds: operator.index(rounds) >= 0, "at least 0"),
-    "oversampling": (lambda factor: 0 < factor < math.inf, "positive and finite"),
-    "max_iters": (lambda count: operator.index(count) >= 0, "at least 0"),
-    "tol": (lambda tol: tol >= 0, "at least 0"),
-}
+_SETTINGS = ("k", "rounds", "oversampling", "max_iters", "tol")
 
 
 class Call:
@@ -31,11 +24,8 @@ class Call:
         self, x: Data, weights: Array | None, batched: bool, ranks: Ranks, **settings: Any
     ) -> None:
         with ranks.together():
-            for name, value in settings.items():
-                holds, wording = _RANGES[name]
-                if not holds(value):
-                    raise ValueError(f"{name} must be {wording}, got {value}")
-        ranks.require_same({name: settings.get(name) for name in _RANGES})
+            settings = checked_settings(**settings)
+        ranks.require_same({name: settings.get(name) for name in _SETTINGS})
         self._ranks, self._batched, self._settings = ranks, batched, settings
         self._problems: list[Problem] = open_problems(x, weights, settings["k"], batched, ranks)
 
@@ -54,6 +44,7 @@ class Call:
                 raise ValueError(
                     f"centroids must be on x's device, {device}, got {own_start.device}"
                 )
+            check_rows(own_start, "centroids")
             labels = first.zeros(problems, first.count, dtype=torch.int64)
         self._ranks.require_same({"the centroids' dtype": own_start.dtype})
         real = torch.float64 if torch.float64 in (dtype, own_start.dtype) else torch.float32
@@ -76,10 +67,5 @@ class Call:
 def checked_start(centroids: Array) -> Tensor:
     if not isinstance(centroids, Array):
         raise TypeError(f"centroids must be a tensor or an array, got {type(centroids).__name__}")
-    start = as_tensor(centroids)
-    if not start.is_floating_point():
-        raise ValueError(f"centroids must be floating-point, got {start.dtype}")
-    if start.dim() not in (2, 3):
-        raise ValueError(f"centroids must have shape (K, d) or (B, K, d), got {tuple(start.shape)}")
-    check_rows(start, "centroids")
-    return start
+    check_centroid_format(centroids)
+    return as_tensor(centroids, "centroids")

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from vqcore.ops.arguments import Array, tensor_argument
+from vqcore.ops.validation import check_row_format, dtype_name
 
 Data = Array | Iterable[Array]
-
-_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
 def as_tensor(array: Array, name: str = "x") -> Tensor:
@@ -75,18 +74,13 @@ class Chunks:
             raise TypeError(f"{name} must be a tensor or an array, got {type(chunk).__name__}")
         if self.whole_shape is not None:
             name = "x"
-        shape = tuple(chunk.shape)
-        dtype = str(chunk.dtype) if isinstance(chunk, Tensor) else chunk.dtype.name
-        dtype = dtype.removeprefix("torch.")
-        if dtype not in _DTYPES:
-            raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, got {dtype}")
-        if not shape or shape[-1] == 0:
-            raise ValueError(f"{name} must have shape (..., d) with d at least 1, got {shape}")
+        check_row_format(chunk, name)
+        shape, dtype = tuple(chunk.shape), getattr(torch, dtype_name(chunk))
         if self.batched and (len(shape) != 3 or shape[0] == 0):
             raise ValueError(f"{name} must have shape (B, N, d) in a batched call, got {shape}")
 
         device = torch.device(chunk.device if isinstance(chunk, Tensor) else "cpu")
-        layout = Layout(shape[0] if self.batched else 1, shape[-1], getattr(torch, dtype), device)
+        layout = Layout(shape[0] if self.batched else 1, shape[-1], dtype, device)
         if layout != (self.layout or layout):
             raise ValueError(f"{name} has {layout}, but earlier ones had {self.layout}")
         self.layout = layout

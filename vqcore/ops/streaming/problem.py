@@ -13,7 +13,13 @@ from vqcore.ops.assignment import nearest
 from vqcore.ops.ranks import Ranks
 from vqcore.ops.streaming.chunks import Array, Chunks, Data, Layout, as_tensor
 from vqcore.ops.sums import cluster_sums
-from vqcore.ops.validation import check_enough_rows, check_rows, check_shape, check_weights
+from vqcore.ops.validation import (
+    check_enough_rows,
+    check_rows,
+    check_shape,
+    check_weight_format,
+    check_weights,
+)
 
 
 def _block_rows(layout: Layout) -> int:
@@ -67,7 +73,7 @@ class Problem:
     def weights(self, span: slice) -> Tensor:
         if self.given_weights is None:
             return self.zeros(span.stop - span.start) + 1
-        return as_tensor(self.given_weights[span]).to(self.layout.device, torch.float64)
+        return as_tensor(self.given_weights[span], "weights").to(self.layout.device, torch.float64)
 
     def blocks(self) -> Iterator[Block]:
         """The same blocks however the rows come chunked, so that the bits are the same too."""
@@ -104,6 +110,7 @@ def open_problems(
     """Reads everything once. What is wrong on one rank raises on all."""
     ranks.require_same({"batched": batched, "having weights": weights is not None})
     with ranks.together():
+        check_weight_format(weights)
         chunks = Chunks(x, batched)
         count = _count_and_check(chunks)
     layout = _common_layout(chunks.layout, ranks)
@@ -156,8 +163,6 @@ def _common_layout(own: Layout | None, ranks: Ranks) -> Layout:
 
 def _attach_weights(problems: list[Problem], weights: Array) -> list[int]:
     """Returns how many rows of each problem have a positive one."""
-    if not isinstance(weights, Array):
-        raise TypeError(f"weights must be a tensor or an array, got {type(weights).__name__}")
     check_shape(weights.shape, "weights", row_shape(problems[0]))
     kept = [0] * len(problems)
     for index, problem in enumerate(problems):

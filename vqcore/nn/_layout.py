@@ -5,19 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vqcore.ops.arguments import MAX_CODES, MAX_DIM, MAX_ELEMENTS, check_elements, integer_argument
 from vqcore.ops.extension import without_autocast
+from vqcore.ops.validation import check_readable
 
 
 class QuantizerOutput(NamedTuple):
     quantized: Tensor
     indices: Tensor
     loss: Tensor
-
-
-def require_positive(**sizes: int | None) -> None:
-    for name, size in sizes.items():
-        if size is not None and size < 1:
-            raise ValueError(f"{name} must be at least 1, got {size}")
 
 
 def without_masked(rows: Tensor, mask: Tensor | None) -> Tensor:
@@ -44,24 +40,43 @@ def _project(layer: nn.Linear, rows: Tensor) -> Tensor:
 
 
 class RowLayout(nn.Module):
-    """Rows are (N, row_size), and projected if that is not `dim`."""
+    """Rows are (N, row_size), and projected if that is not `dim`.
+
+    Making one allocates nothing. A subclass checks its own sizes, then calls `_add_projections`.
+    """
 
     def __init__(
-        self, dim: int, slices: int, codebook_dim: int | None, channels_first: bool
+        self,
+        dim: int,
+        codebook_size: int,
+        slices: int,
+        codebook_dim: int | None,
+        channels_first: bool,
     ) -> None:
         super().__init__()
-        require_positive(dim=dim, slices=slices, codebook_dim=codebook_dim)
-        if codebook_dim is None and dim % slices:
+        self.dim = dim = integer_argument(dim, "dim", 1, MAX_ELEMENTS)
+        self.codebook_size = integer_argument(codebook_size, "codebook_size", 1, MAX_CODES)
+        self.slices = slices = integer_argument(slices, "slices", 1, MAX_ELEMENTS)
+        if codebook_dim is not None:
+            self.codebook_dim = integer_argument(codebook_dim, "codebook_dim", 1, MAX_DIM)
+        elif dim % slices:
             raise ValueError(f"dim must be a multiple of slices, got dim={dim}, slices={slices}")
-        self.dim = dim
-        self.slices = slices
-        self.codebook_dim = codebook_dim or dim // slices
+        else:
+            self.codebook_dim = integer_argument(dim // slices, "dim / slices", 1, MAX_DIM)
+        check_elements(
+            (slices, self.codebook_size, self.codebook_dim),
+            "a codebook of slices by codebook_size by codebook_dim",
+        )
         self.channels_first = channels_first
         self._row_size = slices * self.codebook_dim
         self._projects = self._row_size != dim
         if self._projects:
-            self.project_in = nn.Linear(dim, self._row_size)
-            self.project_out = nn.Linear(self._row_size, dim)
+            check_elements((dim, self._row_size), "a projection from dim to slices * codebook_dim")
+
+    def _add_projections(self) -> None:
+        if self._projects:
+            self.project_in = nn.Linear(self.dim, self._row_size)
+            self.project_out = nn.Linear(self._row_size, self.dim)
 
     def _to_rows(
         self, x: Tensor, mask: Tensor | None, codebook: Tensor
@@ -69,8 +84,12 @@ class RowLayout(nn.Module):
         """The rows, their mask (N,), and the shape that N stands for."""
         if not isinstance(x, Tensor) or not x.is_floating_point():
             raise TypeError(f"x must be a floating-point tensor, got {_kind(x)}")
+        if x.dtype.itemsize == 1 and not self._projects:  # float8, which only a projection widens
+            raise TypeError(f"x must be float32, bfloat16, float16 or float64, got {x.dtype}")
         if x.device != codebook.device:
             raise ValueError(f"x is on {x.device}, but the codebook on {codebook.device}")
+        check_readable(x, "x")
+        check_readable(codebook, "codebook")
         if self.channels_first:
             if x.shape[1:2] != (self.dim,):
                 raise ValueError(f"x must be (batch, {self.dim}, ...), got {tuple(x.shape)}")
@@ -83,6 +102,7 @@ class RowLayout(nn.Module):
                 raise TypeError(f"mask must be a bool tensor, got {_kind(mask)}")
             if mask.shape != shape:
                 raise ValueError(f"mask must be {tuple(shape)}, got {tuple(mask.shape)}")
+            check_readable(mask, "mask")
             mask = mask.reshape(-1)
         rows = x if x.ndim == 2 else x.reshape(-1, self.dim)
         if self._projects:

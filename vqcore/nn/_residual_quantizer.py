@@ -11,10 +11,13 @@ from vqcore.nn._layout import (
     QuantizerOutput,
     RowLayout,
     check_indices,
-    require_positive,
     without_masked,
 )
 from vqcore.nn._vector_quantizer import VectorQuantizer
+from vqcore.ops.arguments import check_elements, integer_argument, real_argument
+
+# Far more than any codec has, and few enough modules to build in a moment.
+MAX_QUANTIZERS = 4096
 
 
 class ResidualQuantizer(RowLayout):
@@ -40,11 +43,15 @@ class ResidualQuantizer(RowLayout):
         channels_first: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(dim, options.get("slices", 1), codebook_dim, channels_first)
-        require_positive(num_quantizers=num_quantizers)
-        if not 0 <= quantizer_dropout <= 1:
+        super().__init__(dim, codebook_size, options.get("slices", 1), codebook_dim, channels_first)
+        num_quantizers = integer_argument(num_quantizers, "num_quantizers", 1, MAX_QUANTIZERS)
+        check_elements(
+            (num_quantizers, self.codebook_size, self._row_size),
+            "the codebooks of all num_quantizers stages",
+        )
+        if not 0 <= real_argument(quantizer_dropout, "quantizer_dropout") <= 1:
             raise ValueError(f"quantizer_dropout must be between 0 and 1, got {quantizer_dropout}")
-        self.codebook_size = codebook_size
+        self._add_projections()
         self.num_quantizers = num_quantizers
         self.quantizer_dropout = quantizer_dropout
         self.rotation_trick = rotation_trick

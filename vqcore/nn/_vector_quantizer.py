@@ -12,7 +12,6 @@ from vqcore.nn._layout import (
     QuantizerOutput,
     RowLayout,
     check_indices,
-    require_positive,
     without_masked,
 )
 from vqcore.nn._recompute import CodebookHistory, is_recomputing
@@ -20,6 +19,13 @@ from vqcore.nn._shard import is_sharded, write_moved_codes
 from vqcore.nn._training_ops import after_search, before_search
 from vqcore.nn._updates import Reservoir, State
 from vqcore.ops import quantize
+from vqcore.ops.arguments import (
+    MAX_ELEMENTS,
+    MAX_INT64,
+    check_elements,
+    integer_argument,
+    real_argument,
+)
 from vqcore.ops.extension import is_transformed
 from vqcore.ops.indices import checked_indices
 
@@ -88,25 +94,34 @@ class VectorQuantizer(RowLayout):
         channels_first: bool = False,
         distributed: bool = True,
     ) -> None:
-        super().__init__(dim, slices, codebook_dim, channels_first)
-        require_positive(
-            codebook_size=codebook_size, restart_after=restart_after, refit_every=refit_every
-        )
+        super().__init__(dim, codebook_size, slices, codebook_dim, channels_first)
+        codebook_size, slices = self.codebook_size, self.slices
+        if restart_after is not None:
+            restart_after = integer_argument(restart_after, "restart_after", 1, MAX_INT64)
+        if refit_every is not None:
+            refit_every = integer_argument(refit_every, "refit_every", 1, MAX_INT64)
         if update not in ("ema", "gradient", "kmeans"):
             raise ValueError(f"update must be 'ema', 'gradient' or 'kmeans', got {update!r}")
         if init not in ("kmeans", "random"):
             raise ValueError(f"init must be 'kmeans' or 'random', got {init!r}")
-        if not 0 <= decay <= 1:
+        if not 0 <= real_argument(decay, "decay") <= 1:
             raise ValueError(f"decay must be between 0 and 1, got {decay}")
-        if not commitment_weight >= 0:
+        if not real_argument(commitment_weight, "commitment_weight") >= 0:
             raise ValueError(f"commitment_weight must be at least 0, got {commitment_weight}")
-        if reservoir_size is not None and (not refit_every or reservoir_size < codebook_size):
-            raise ValueError(
-                f"reservoir_size needs refit_every, and must be at least codebook_size; "
-                f"got {reservoir_size} with refit_every={refit_every}"
+        if reservoir_size is None:
+            reservoir_size = _RESERVOIR_ROWS_PER_CODE * codebook_size
+        elif not refit_every:
+            raise ValueError(f"reservoir_size needs refit_every, got {reservoir_size} without it")
+        reservoir_size = integer_argument(
+            reservoir_size, "reservoir_size", codebook_size, MAX_ELEMENTS
+        )
+        if refit_every:
+            check_elements(
+                (slices, reservoir_size, self.codebook_dim),
+                "a reservoir of slices by reservoir_size by codebook_dim",
             )
 
-        self.codebook_size = codebook_size
+        self._add_projections()
         self.update = update
         self.commitment_weight = commitment_weight
         self.decay = decay
@@ -130,8 +145,7 @@ class VectorQuantizer(RowLayout):
         add_buffer("idle_steps", torch.int64, *each, codebook_size)
         add_buffer("rows_needed", torch.int64)
         if refit_every:
-            size = reservoir_size or _RESERVOIR_ROWS_PER_CODE * codebook_size
-            add_buffer("reservoir", torch.float32, *each, size, self.codebook_dim)
+            add_buffer("reservoir", torch.float32, *each, reservoir_size, self.codebook_dim)
             add_buffer("reservoir_rows", torch.int64)
             add_buffer("reservoir_calls", torch.int64)
         self._history = CodebookHistory()

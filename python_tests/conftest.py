@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="the emulator needs Linux"))
 
 
-# Left to choose by size, a search would seldom take inputs this small to its screen.
+# Left to choose by size, a search would seldom pack the codes of inputs this small.
 BACKENDS = [
     *(isa + path for isa in _C.available_isas() for path in ("", ":screen")),
     *(pytest.param(name, marks=pytest.mark.emulator) for name in ("sm_75:plain", "sm_90:tensor")),

@@ -1,5 +1,6 @@
 compiler: str
 built_with_torch: str
+metrics: tuple[str, ...]
 
 def available_isas() -> list[str]: ...
 def current_isa() -> str: ...

@@ -3,16 +3,19 @@
 from vqcore import nn, reference
 from vqcore._version import __version__
 from vqcore.ops import (
+    PreparedCodebook,
     build_info,
     hierarchical_cross_entropy,
     kmeans,
     lloyd,
     nearest,
+    prepare,
     quantize,
     seed_centroids,
 )
 
 __all__ = [
+    "PreparedCodebook",
     "__version__",
     "build_info",
     "hierarchical_cross_entropy",
@@ -20,6 +23,7 @@ __all__ = [
     "lloyd",
     "nearest",
     "nn",
+    "prepare",
     "quantize",
     "reference",
     "seed_centroids",

@@ -5,42 +5,81 @@ Slow, and hungry for N x K arrays. `nearest` and `quantize` take the shapes of t
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 
-def _distances(x: Tensor, codebook: Tensor) -> Tensor:
-    """(..., N, K) squared distances, summed in index order with no fused multiply-add."""
+def _sum_in_order(x: Tensor, codebook: Tensor, term: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """(N, K) sums of a row's and a code's terms, in index order with no fused multiply-add."""
     x, codebook = x.double(), codebook.double()
-    total = x.new_zeros(*x.shape[:-1], codebook.shape[-2])
+    total = x.new_zeros(len(x), len(codebook))
     for i in range(x.shape[-1]):
-        total += (x[..., :, None, i] - codebook[..., None, :, i]).square_()
+        total += term(x[:, None, i], codebook[None, :, i])
     return total
 
 
-def nearest(x: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
-    """Indices and float64 squared distances."""
+def _euclidean(x: Tensor, codebook: Tensor) -> Tensor:
+    return _sum_in_order(x, codebook, lambda a, b: (a - b).square_())
+
+
+def _inner_product(x: Tensor, codebook: Tensor) -> Tensor:
+    """Where float64 products overflow both ways, the code is as far as can be."""
+    products = _sum_in_order(x, codebook, torch.mul)
+    return (0 - products).where(~products.isnan(), math.inf)
+
+
+def _rescaled(vectors: Tensor) -> Tensor:
+    """By powers of two, which change no bit of a cosine unless a square would leave float64."""
+    vectors = vectors.double()
+    exponents = (vectors.abs().amax(-1, keepdim=True).frexp().exponent - 1).clamp(-1022, 1022)
+    return vectors * ((1023 - exponents.long()) << 52).view(torch.float64)
+
+
+def _norms(vectors: Tensor) -> Tensor:
+    squares = _euclidean(vectors, vectors.new_zeros(1, vectors.shape[-1]))[:, 0]
+    return squares.new_tensor(list(map(math.sqrt, squares.tolist())))  # torch's may round wrongly
+
+
+def _cosine(x: Tensor, codebook: Tensor) -> Tensor:
+    x, codebook = _rescaled(x), _rescaled(codebook)
+    norms = _norms(x)[:, None] * _norms(codebook)
+    return (1 - _sum_in_order(x, codebook, torch.mul) / norms).where(norms != 0, 1)
+
+
+_METRICS = {"euclidean": _euclidean, "cosine": _cosine, "inner_product": _inner_product}
+
+
+def nearest(
+    x: Tensor, codebook: Tensor, *, k: int | None = None, metric: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """Indices and float64 distances."""
     if codebook.dim() == 3:
-        indices, distances = zip(*map(nearest, x, codebook), strict=True)
+        each = map(partial(nearest, k=k, metric=metric), x, codebook)
+        indices, distances = zip(*each, strict=True)
         return torch.stack(indices), torch.stack(distances)
     rows = x.detach().reshape(-1, x.shape[-1])
     finite_codes = codebook.isfinite().all(-1).nonzero()[:, 0]
-    index = torch.full((len(rows),), -1, device=x.device)
-    distance = torch.full((len(rows),), math.nan, dtype=torch.float64, device=x.device)
-    if len(finite_codes):
+    index = torch.full((len(rows), k or 1), -1, device=x.device)
+    distance = torch.full_like(index, math.nan, dtype=torch.float64)
+    if count := min(k or 1, len(finite_codes)):
         found = rows.isfinite().all(-1)
-        distance[found], choice = _distances(rows[found], codebook.detach()[finite_codes]).min(-1)
-        index[found] = finite_codes[choice]
-    return index.view(x.shape[:-1]), distance.view(x.shape[:-1])
+        table = _METRICS[metric or "euclidean"](rows[found], codebook.detach()[finite_codes])
+        least, choice = table.min(-1, keepdim=True) if k is None else table.sort(stable=True)
+        distance[found, :count] = least[:, :count]
+        index[found, :count] = finite_codes[choice[:, :count]]
+    shape = x.shape[:-1] if k is None else (*x.shape[:-1], k)
+    return index.view(shape), distance.view(shape)
 
 
 def quantize(
-    x: Tensor, codebook: Tensor, *, mask: Tensor | None = None
+    x: Tensor, codebook: Tensor, *, mask: Tensor | None = None, metric: str | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Quantized rows, indices, commitment loss and codebook loss; autograd gives the backward."""
     kept = x.new_ones(x.shape[:-1], dtype=torch.bool) if mask is None else mask
-    indices = nearest(x, codebook)[0].where(kept, -1)
+    indices = nearest(x, codebook, metric=metric)[0].where(kept, -1)
     x, codebook = x.double().where(kept[..., None], 0), codebook.double()
     if codebook.dim() == 3:
         codes = codebook[torch.arange(len(codebook))[:, None], indices]
@@ -163,7 +202,7 @@ def seed_centroids(
 
     # Greedy k-means++: of a few trials, keep the one that lowers the cost most.
     trials = 2 + int(math.log(k))
-    between = _distances(candidates, candidates)
+    between = _euclidean(candidates, candidates)
     chosen = [_pick(masses, _uniform(seed, 1, 0))]
     for step in range(1, k):
         closest = between[chosen].amin(0)

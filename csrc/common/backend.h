@@ -42,6 +42,8 @@ class Runtime {
 // Every op, with what its launcher takes. Each backend defines a function of the same name.
 #define VQCORE_OPS(OP)                                   \
   OP(nearest, NearestParams)                             \
+  OP(packed_size, PackedSizeParams)                      \
+  OP(prepare, PrepareParams)                             \
   OP(quantize, QuantizeParams)                           \
   OP(quantize_backward, QuantizeBackwardParams)          \
   OP(cluster_sums, ClusterSumsParams)                    \

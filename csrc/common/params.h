@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/dtypes.h"
+#include "common/metrics/list.h"
 
 namespace vqcore {
 
@@ -35,18 +36,40 @@ struct Rows {
   }
 };
 
-// B and N may be 0, here and in the three structs below. K and d are at least 1 everywhere.
-struct NearestParams {
-  Rows x;                     // (B, N, d)
-  Rows codebook;              // (B, K, d)
-  int64_t* indices;           // out (B, N); -1 for a non-finite row, or when no code is finite
-  void* distances;            // out (B, N) Real; NaN where the index is -1
-  bool* contested = nullptr;  // out (B, N), for profiling: the screen left more than one code
+// The codes to search, and by which distance.
+struct Codebook {
+  Rows codes;  // (B, K, d)
+  MetricKind metric;
+  const void* packed;  // what `prepare` wrote for the two, or null; only if the codes are Real
 };
 
+// B and N may be 0, here and in the structs below. K and d are at least 1 everywhere.
+struct NearestParams {
+  Rows x;  // (B, N, d)
+  Codebook codebook;
+  int64_t k;         // from 1 to K
+  int64_t* indices;  // out (B, N, k); -1 for a non-finite row, and once the finite codes run out
+  void* distances;   // out (B, N, k) Real, never decreasing; NaN where the index is -1
+  bool* ambiguous = nullptr;  // out (B, N), for profiling: the screen left more than one code
+};
+
+// Launches nothing.
+struct PackedSizeParams {
+  Rows codes;      // (B, K, d) Real
+  int64_t* bytes;  // out, on the host: for one problem, a multiple of 256
+};
+
+// Each problem's bytes stand alone, as vmap slices and repeats them.
+struct PrepareParams {
+  Rows codes;  // (B, K, d) Real
+  MetricKind metric;
+  void* packed;  // out (B, bytes)
+};
+
+// The metric only chooses the code. The losses are Euclidean.
 struct QuantizeParams {
-  Rows x;                 // (B, N, d)
-  Rows codebook;          // (B, K, d)
+  Rows x;  // (B, N, d)
+  Codebook codebook;
   const bool* mask;       // (B, N), or null to keep every row
   void* quantized;        // out (B, N, d) in x's dtype; 0 if masked, else NaN where the index is -1
   int64_t* indices;       // out (B, N); -1 if masked

@@ -1,27 +1,46 @@
 // What each collector in isa/collectors is given, and gives back.
 #pragma once
 
-#include "cpu/engine.h"
+#include "cpu/neighbours.h"
 
 namespace vqcore::cpu {
 
-// A code, and how far it is from a row.
-struct Neighbour : Estimate {
-  int64_t index;
-};
-
-// A row, and the nearest code found so far.
+// A row, and the nearest codes found so far.
 template <class Real>
 struct Query {
   const Real* row;
 
-  // Euclidean only. Codes beyond this reported distance may be missed. A search lowers it to the
-  // nearest code's distance, or the runner-up's if that is wanted: no other code is nearer.
+  // For one Euclidean neighbour. Codes beyond this reported distance may be missed. A search lowers
+  // it to the nearest code's distance, or the runner-up's if that is wanted: no other is nearer.
   double radius;
 
-  Neighbour best{{kNoLimit, kNoLimit, kNoLimit}, -1};
+  // The k nearest, in order, if k is above 1.
+  Neighbour* neighbours = nullptr;
+  int64_t found = 0;
+
+  Neighbour best{{kNoLimit, kNoLimit, kNoLimit}, -1};  // if k is 1
   bool is_ambiguous = false;  // the screen could not rule out all codes but one
 };
+
+template <class Real>
+struct Request {
+  Query<Real>* queries;  // one for each row of the sweep
+  int64_t k;
+  int64_t budget;  // the search gives up once it has refined this many codes more than it must
+  void* memory;    // candidate_bytes, if k is above 1
+};
+
+// Room in a row's list of candidates: a chunk, after what pruning leaves. That is up to 4 k with
+// bytes at d = 768, and a list that outgrows this is only refined early.
+VQ_INLINE int64_t candidate_capacity(int64_t k, int64_t codes) {
+  return round_up(lesser(6 * k + 256, codes), kDimPadding) + kChunkCodes + kDimPadding;
+}
+
+// A list of two bounds and a code for each row, and for all, two of neighbours and one of places.
+VQ_INLINE int64_t candidate_bytes(int64_t k, int64_t codes, int rows) {
+  return candidate_capacity(k, codes) *
+         int64_t((3 * rows + 1) * sizeof(float) + 2 * sizeof(Neighbour));
+}
 
 // One step of greedy k-means++: which codes would a few trial rows bring closer, and by how much?
 template <class Real>
@@ -47,10 +66,10 @@ struct TableRow {
 
 template <class Real>
 struct Collectors {
-  // Gives up, with false, once it has refined `budget` codes more than it must.
-  using Search = bool (*)(const Sweep<Real>&, Query<Real>* queries, int64_t budget);
+  // False if it gave up.
+  using Search = bool (*)(const Sweep<Real>&, Request<Real>);
 
-  Search best[kMetricCount];
+  Search best[kMetricCount], best_k[kMetricCount];
 
   // The rest are Euclidean.
   Search best_and_runner_up;

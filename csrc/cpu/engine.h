@@ -57,12 +57,13 @@ template <class Real>
 struct Screen {
   const TileProduct<Real>* product;
   Codes<Real> codes;
+  MetricKind metric;
   Embedding embedding;
   Transform transform;
   const Real *centre, *origin;  // (dim), padded with zeros; the origin is all zeros
   NormBounds bounds;
 
-  // Each has an entry for every code and for the padding.
+  // Each has an entry for every code and for the padding, or is null if the codes are not packed.
   uint32_t* words;  // the rounded elements, in the product's own order
   float* units;     // what one step of the code's rounded elements is worth
   float* biases;    // at most the bias, or one of the two special scores
@@ -108,6 +109,9 @@ struct Tile {
   alignas(64) float minima[kTileRows][kDimPadding];
 
   const float *units, *biases;  // the chunk's, as in Screen
+
+  // Where those two point if the codes are not packed.
+  alignas(64) float measured_units[kChunkCodes], measured_biases[kChunkCodes];
 };
 
 // A number format, its layout, and how to multiply in it.
@@ -123,7 +127,7 @@ struct TileProduct {
   // Fills in the tile's scores, and meanwhile fetches what is upcoming into the L2 cache.
   void (*score)(const Screen<Real>&, const RowBlock<Real>&, Upcoming, Tile&);
 
-  // Only multiplies and adds, for `steps` steps. Returns how many operations that was.
+  // Only multiplies and adds, for `steps` steps. Returns how many operations that was. May be null.
   double (*spin)(int64_t steps);
 };
 

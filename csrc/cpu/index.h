@@ -3,21 +3,23 @@
 #pragma once
 
 #include <algorithm>
-#include <optional>
 
+#include "cpu/collect.h"
 #include "cpu/packed_codes.h"
 
 namespace vqcore::cpu {
 
 constexpr double kSkipRow = -1;
 
-enum class Wanted { kNearest, kRunnerUpToo };
-
 template <class Real>
 class Index {
  public:
-  // `codes` must outlive this.
-  Index(const Rows& codes, Runtime& runtime);
+  // For one of the codebook's problems, which `rows` rows will search. It must outlive this.
+  Index(const Codebook& codebook, int64_t problem, int64_t rows, Runtime& runtime);
+
+  // Euclidean, for any number of rows.
+  Index(const Rows& codes, Runtime& runtime)
+      : Index({codes, MetricKind::kEuclidean, nullptr}, 0, INT64_MAX, runtime) {}
 
   const Real* code(int64_t index) const { return codes_[index]; }
 
@@ -25,15 +27,14 @@ class Index {
 
   // Rows of x that make a task.
   int64_t task_rows(const Rows& x) const {
-    const int64_t cycles_per_row = 200 + codes_.count * (codes_.dim + 16) / 64;
     // Several blocks to a task, so that each can fetch the next; but tasks enough to share out.
     const int64_t blocks = std::clamp<int64_t>(x.count / (32 * kBlockRows), 1, 16);
-    return task_size(cycles_per_row, blocks * kBlockRows);
+    return task_size(row_cycles(1) + screen_cycles(), blocks * kBlockRows);
   }
 
-  // Finds the nearest code of x's rows. radius_of(row) is kSkipRow, or that of the row's Query.
+  // Finds the nearest codes of x's rows. radius_of(row) is kSkipRow, or that of the row's Query.
   template <class Radius, class Found>
-  void assign(const Rows& x, Radius radius_of, Found found, Wanted wanted = Wanted::kNearest);
+  void assign(const Rows& x, Radius radius_of, Found found, Wanted wanted = {});
 
   // At most kBlockRows queries.
   void search(Query<Real>* queries, int count, Wanted wanted, Upcoming upcoming);
@@ -47,15 +48,22 @@ class Index {
                   Upcoming upcoming) const;
 
  private:
+  // What a row costs apart from the screen, and what the screen does.
+  int64_t row_cycles(int64_t k) const { return 200 + (k - 1) * (100 + codes_.dim / 4); }
+  int64_t screen_cycles() const { return codes_.count * (codes_.dim + 16) / (first_ ? 64 : 16); }
+
+  int choose_parts(const Rows& x, int64_t k) const;
   void search_screened(Query<Real>* queries, int count, Wanted wanted, Upcoming upcoming);
   void search_undecided(Query<Real>* queries, uint64_t undecided, Wanted wanted);
+  bool search_unpacked(Query<Real>* queries, int count, Wanted wanted);
 
   Runtime& runtime_;
-  const MetricKind metric_ = MetricKind::kEuclidean;
+  const MetricKind metric_;
   Array<Real> converted_;
   Codes<Real> codes_;
 
-  // The wide screen is packed only if the first one fails to separate the codes.
+  // Few rows, all in one block, are first searched with nothing packed.
+  // Each further screen is packed only if the one before fails to separate the codes.
   std::optional<PackedCodes<Real>> first_, wide_;
   std::once_flag wide_packed_;
   std::atomic<int> wide_blocks_left_{0};
@@ -72,10 +80,16 @@ template <class Real, class Found>
 class Queue {
  public:
   Queue(Index<Real>& index, const Rows& x, Wanted wanted, Found found)
-      : index_(index), x_(x), wanted_(wanted), found_(found), read_(x, kBlockRows) {}
+      : index_(index),
+        x_(x),
+        wanted_(wanted),
+        found_(found),
+        read_(x, lesser<int64_t>(x.count, kBlockRows)),
+        neighbours_(wanted.k > 1 ? lesser<int64_t>(x.count, kBlockRows) * wanted.k : 0) {}
 
   void add(int64_t row, double radius) {
     queries_[count_] = {read_(row, count_), radius};
+    if (wanted_.k > 1) queries_[count_].neighbours = &neighbours_[count_ * wanted_.k];
     rows_[count_++] = row;
     if (count_ == kBlockRows) flush();
   }
@@ -94,6 +108,7 @@ class Queue {
   const Wanted wanted_;
   Found found_;
   const RowReader<Real> read_;
+  const Array<Neighbour> neighbours_;
   Query<Real> queries_[kBlockRows];
   int64_t rows_[kBlockRows];
   int count_ = 0;
@@ -102,7 +117,9 @@ class Queue {
 template <class Real>
 template <class Radius, class Found>
 void Index<Real>::assign(const Rows& x, Radius radius_of, Found found, Wanted wanted) {
-  for_each_range(runtime_, x.count, task_rows(x), [&](int64_t row, int64_t end) {
+  if (!wanted.runner_up) wanted.parts = choose_parts(x, wanted.k);
+  const int64_t size = wanted.parts > 1 ? x.count : task_rows(x);
+  for_each_range(runtime_, x.count, size, [&](int64_t row, int64_t end) {
     Queue queue(*this, x, wanted, found);
     for (; row < end; ++row) {
       if (const double radius = radius_of(row); radius != kSkipRow) queue.add(row, radius);

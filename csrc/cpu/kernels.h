@@ -13,8 +13,9 @@ constexpr int kMaxDirectCodes = 256;
 
 template <class Real>
 struct TileProducts {
-  TileProduct<Real> narrow;  // the cheapest arithmetic that the instruction set has
-  TileProduct<Real> wide;    // float32
+  TileProduct<Real> narrow;    // the cheapest arithmetic that the instruction set has
+  TileProduct<Real> wide;      // float32
+  TileProduct<Real> unpacked;  // float32, on the codes as given
 };
 
 template <class Real>

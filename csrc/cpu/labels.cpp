@@ -72,7 +72,7 @@ void Labels<Real>::search_all() {
   Index<Real>(rows_of(centroids_, k_, x_.dim), runtime_)
       .assign(
           x_, [](int64_t) { return kNoLimit; },
-          [&](int64_t row, const Query<Real>& query) { take(row, query); }, Wanted::kRunnerUpToo);
+          [&](int64_t row, const Query<Real>& query) { take(row, query); }, {.runner_up = true});
 }
 
 template <class Real>
@@ -141,7 +141,7 @@ void Labels<Real>::follow(const Moves& moves) {
 
   for_each_range(runtime_, x_.count, all.task_rows(x_), [&](int64_t begin, int64_t end) {
     const auto found_among_all = [&](int64_t row, const Query<Real>& query) { take(row, query); };
-    Queue full(all, x_, Wanted::kRunnerUpToo, found_among_all);
+    Queue full(all, x_, {.runner_up = true}, found_among_all);
 
     const auto found_among_far = [&](int64_t row, const Query<Real>& query) {
       if (query.best.index < 0) return;
@@ -160,7 +160,7 @@ void Labels<Real>::follow(const Moves& moves) {
       }
       bounds_[row] = lesser(bounds_[row], bound_from(rival));
     };
-    Queue partial(far ? *far : all, x_, Wanted::kRunnerUpToo, found_among_far);
+    Queue partial(far ? *far : all, x_, {.runner_up = true}, found_among_far);
 
     const RowReader<Real> read(x_);
     for (int64_t row = begin; row < end; ++row) {

@@ -72,6 +72,12 @@ Rows rows_of(const Real* data, int64_t count, int64_t dim) {
   return {data, kDtypeOf<Real>, 1, count, dim, 0, dim};
 }
 
+// One problem's rows, which must be Real.
+template <class Real>
+Codes<Real> codes_of(const Rows& rows) {
+  return {static_cast<const Real*>(rows.data), rows.count, rows.dim, rows.row_stride};
+}
+
 // Row `row` of a contiguous output.
 inline void* output_row(void* data, Dtype dtype, int64_t dim, int64_t row) {
   return static_cast<char*>(data) + row * dim * element_size(dtype);

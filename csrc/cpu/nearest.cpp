@@ -4,24 +4,41 @@
 #include "cpu/ops.h"
 
 namespace vqcore::cpu {
+namespace {
+
+// Reported distances can be out of order by a rounding, so each is raised to the one before it.
+template <class Real>
+void write_neighbours(const Neighbour* list, int64_t count, int64_t k, int64_t* indices,
+                      Real* distances) {
+  double distance = -kNoLimit;
+  for (int64_t i = 0; i < k; ++i) {
+    distance = i < count ? greater(distance, list[i].distance) : NAN;
+    indices[i] = i < count ? list[i].index : -1;
+    distances[i] = Real(distance);
+  }
+}
+
+}  // namespace
 
 void nearest(const NearestParams& params, Runtime& runtime) {
   const Rows& x = params.x;
+  const int64_t k = params.k;
   if (x.count == 0) return;
-  with_working_type(x.dtype, params.codebook.dtype, [&](auto real) {
-    using Real = decltype(real);
+  with_working_type(x.dtype, params.codebook.codes.dtype, [&]<class Real>(Real) {
     for_each_problem(runtime, x.batch, [&](int64_t problem) {
-      int64_t* indices = params.indices + problem * x.count;
-      Real* distances = static_cast<Real*>(params.distances) + problem * x.count;
-      Index<Real>(params.codebook.problem(problem), runtime)
-          .assign(
-              x.problem(problem), [](int64_t) { return kNoLimit; },
-              [&](int64_t row, const Query<Real>& found) {
-                indices[row] = found.best.index;
-                distances[row] = found.best.index < 0 ? Real(NAN) : Real(found.best.distance);
-                if (params.contested)
-                  params.contested[problem * x.count + row] = found.is_ambiguous;
-              });
+      const auto found = [&](int64_t row, const Query<Real>& query) {
+        const int64_t at = problem * x.count + row;
+        Real* distances = static_cast<Real*>(params.distances) + at * k;
+        if (k == 1) {
+          write_neighbours(&query.best, query.best.index >= 0, 1, params.indices + at * k,
+                           distances);
+        } else {
+          write_neighbours(query.neighbours, query.found, k, params.indices + at * k, distances);
+        }
+        if (params.ambiguous) params.ambiguous[at] = query.is_ambiguous;
+      };
+      Index<Real>(params.codebook, problem, x.count, runtime)
+          .assign(x.problem(problem), [](int64_t) { return kNoLimit; }, found, {.k = k});
     });
   });
 }

@@ -8,6 +8,9 @@
 namespace vqcore::cpu {
 namespace {
 
+// Exported programs hold packed codes. Raise this whenever their layout or meaning changes.
+constexpr int64_t kLayoutVersion = 1;
+
 // Codes that the transform is estimated from. Their mean is off by a sixth of the spread.
 constexpr int64_t kTransformSample = 32;
 
@@ -27,39 +30,76 @@ const TileProduct<Real>& PackedCodes<Real>::first_product(int64_t dim) {
 
 template <class Real>
 PackedCodes<Real>::PackedCodes(const Codes<Real>& codes, MetricKind metric,
-                               const TileProduct<Real>& product, Runtime& runtime) {
+                               const TileProduct<Real>& product, const void* memory) {
   screen_.product = &product;
   screen_.codes = codes;
-  memory_ = Array<char>(lay_out(0, metric));
-  lay_out(uintptr_t(memory_.data()), metric);
-  choose_transform();
-  pack(runtime);
-}
+  screen_.metric = metric;
+  screen_.embedding = embedding_of(metric);
 
-template <class Real>
-int64_t PackedCodes<Real>::lay_out(uintptr_t memory, MetricKind metric) {
-  const int64_t count = round_up(screen_.codes.count, kCodePadding);
-  const int64_t dim = round_up(screen_.codes.dim, kDimPadding);
-  int64_t bytes = 0;
+  const int64_t count = round_up(codes.count, kCodePadding), dim = round_up(codes.dim, kDimPadding);
   const auto place = [&]<class T>(T*& array, int64_t size) {
-    array = reinterpret_cast<T*>(memory + bytes);
-    bytes += round_up(size * int64_t(sizeof(T)), 64);
+    array = reinterpret_cast<T*>(uintptr_t(memory) + bytes_);
+    bytes_ += round_up(size * int64_t(sizeof(T)), 256);
   };
   place(header_, 1);
   place(centre_, dim);
   place(origin_, dim);
   place(screen_.units, count);
   place(screen_.biases, count);
-  place(screen_.words, count * screen_.product->words_per_row(screen_.codes.dim));
+  place(screen_.words, count * product.words_per_row(codes.dim));
   place(next_copy_, count);
-  screen_.norms = nullptr;
-  with_metric<Real>(metric, [&]<class Metric>(TypeOf<Metric>) {
-    screen_.embedding = Metric::kEmbedding;
-    if (Metric::kUsesNorms) place(screen_.norms, count);
-  });
+  place(screen_.norms, count);
   screen_.centre = centre_;
   screen_.origin = origin_;
-  return bytes;
+  with_metric<Real>(metric, [&]<class Metric>(TypeOf<Metric>) {
+    if (!Metric::kUsesNorms) screen_.norms = nullptr;
+  });
+}
+
+template <class Real>
+PackedCodes<Real>::PackedCodes(const Codes<Real>& codes, MetricKind metric,
+                               const TileProduct<Real>& product, Runtime& runtime) {
+  Array<char> memory(PackedCodes(codes, metric, product, nullptr).bytes_);
+  *this = PackedCodes(codes, metric, product, memory.data());
+  memory_ = std::move(memory);
+  pack(runtime);
+}
+
+template <class Real>
+int64_t PackedCodes<Real>::bytes(int64_t count, int64_t dim) {
+  return PackedCodes({nullptr, count, dim, dim}, {}, first_product(dim), nullptr).bytes_;
+}
+
+template <class Real>
+void PackedCodes<Real>::store(const Codes<Real>& codes, MetricKind metric, void* memory,
+                              Runtime& runtime) {
+  PackedCodes packed(codes, metric, first_product(codes.dim), memory);
+  std::memset(memory, 0, packed.bytes_);  // the gaps too, so that equal codes give equal bytes
+  packed.pack(runtime);
+  packed.header_->format = packed.format();
+}
+
+template <class Real>
+auto PackedCodes<Real>::load(const Codes<Real>& codes, MetricKind metric, const void* memory)
+    -> std::optional<PackedCodes> {
+  PackedCodes packed(codes, metric, first_product(codes.dim), memory);
+  if (packed.header_->format != packed.format()) return std::nullopt;
+  packed.screen_.transform = packed.header_->transform;
+  packed.screen_.bounds = packed.header_->bounds;
+  return packed;
+}
+
+// An FNV-1a hash of all that decides the layout.
+template <class Real>
+uint64_t PackedCodes<Real>::format() const {
+  uint64_t hash = 0xcbf29ce484222325;
+  const auto mix = [&](int64_t value) { hash = (hash ^ uint64_t(value)) * 0x100000001b3; };
+  for (const char* letter = current_isa(); *letter; ++letter) mix(*letter);
+  for (int64_t value : {kLayoutVersion, int64_t(sizeof(Real)), int64_t(screen_.metric),
+                        screen_.codes.count, screen_.codes.dim}) {
+    mix(value);
+  }
+  return hash;
 }
 
 // The centre is the mean of a sample, less the codes so far out that they would drag it away from
@@ -116,6 +156,7 @@ template <class Real>
 void PackedCodes<Real>::pack(Runtime& runtime) {
   const Kernels<Real>& kernel = kernels<Real>();
   const Codes<Real>& codes = screen_.codes;
+  choose_transform();
   const Array<uint32_t> hashes(codes.count);
   NormBounds bounds{};
   std::mutex merging;

@@ -21,6 +21,8 @@ template <class Real>
 void forward(const QuantizeParams& params, Runtime& runtime) {
   const Rows& x = params.x;
   const auto store = kernels<Real>().store;
+  const auto squared_distance = kernels<Real>().reported_distance;
+  const bool is_euclidean = params.codebook.metric == MetricKind::kEuclidean;
   const std::vector<Real> not_a_row(x.dim, Real(NAN));
   Array<double> distances(x.batch * x.count);
 
@@ -29,7 +31,7 @@ void forward(const QuantizeParams& params, Runtime& runtime) {
     const auto output = [&](int64_t row) {
       return output_row(params.quantized, x.dtype, x.dim, first + row);
     };
-    Index<Real> codebook(params.codebook.problem(problem), runtime);
+    Index<Real> codebook(params.codebook, problem, x.count, runtime);
     codebook.assign(
         x.problem(problem),
         [&](int64_t row) {
@@ -41,7 +43,10 @@ void forward(const QuantizeParams& params, Runtime& runtime) {
         },
         [&](int64_t row, const Query<Real>& found) {
           const int64_t index = params.indices[first + row] = found.best.index;
-          distances[first + row] = index < 0 ? NAN : found.best.distance;
+          distances[first + row] = index < 0 ? NAN
+                                   : is_euclidean
+                                       ? found.best.distance
+                                       : squared_distance(found.row, codebook.code(index), x.dim);
           store(index < 0 ? not_a_row.data() : codebook.code(index), x.dim, x.dtype, output(row));
         });
   });
@@ -110,7 +115,7 @@ void backward_to_codebook(const QuantizeBackwardParams& params, int64_t problem,
 }  // namespace
 
 void quantize(const QuantizeParams& params, Runtime& runtime) {
-  with_working_type(params.x.dtype, params.codebook.dtype,
+  with_working_type(params.x.dtype, params.codebook.codes.dtype,
                     [&](auto real) { forward<decltype(real)>(params, runtime); });
 }
 

@@ -34,7 +34,7 @@ class TableLabels::Task {
         x_(table.x_),
         index_(index),
         read_(x_, kBlockRows),
-        exact_(index, x_, Wanted::kNearest, Taker{table}) {}
+        exact_(index, x_, {}, Taker{table}) {}
 
   void run(int64_t row, int64_t end) {
     for (; row < end; ++row) {

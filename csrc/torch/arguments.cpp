@@ -95,17 +95,6 @@ std::optional<int64_t> merged_row_stride(const Tensor& tensor, const Shape& size
   return row_stride;
 }
 
-const Tensor& checked_codebook(const Tensor& codebook, const char* name) {
-  const auto sizes = codebook.sizes();
-  if (sizes.size() != 2 && sizes.size() != 3) {
-    refuse(name, " must have shape (K, d) or (B, K, d), got ", shape_of(codebook));
-  }
-  const int64_t count = sizes[sizes.size() - 2];
-  if (count == 0) refuse(name, " must have at least one row, got shape ", shape_of(codebook));
-  require_few_enough_codes(count, name);
-  return codebook;
-}
-
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, const Shape& shape) {
@@ -222,8 +211,19 @@ OptionalTensor RowsArgument::converted(const OptionalTensor& other, const char* 
   return copy;
 }
 
+RowsArgument codebook_argument(const Tensor& codebook, const char* name) {
+  const auto sizes = codebook.sizes();
+  if (sizes.size() != 2 && sizes.size() != 3) {
+    refuse(name, " must have shape (K, d) or (B, K, d), got ", shape_of(codebook));
+  }
+  const int64_t count = sizes[sizes.size() - 2];
+  if (count == 0) refuse(name, " must have at least one row, got shape ", shape_of(codebook));
+  require_few_enough_codes(count, name);
+  return {codebook, name, sizes.size() == 3};
+}
+
 Operands::Operands(const Tensor& x_tensor, const Tensor& codebook_tensor, const char* name)
-    : codebook(checked_codebook(codebook_tensor, name), name, codebook_tensor.dim() == 3),
+    : codebook(codebook_argument(codebook_tensor, name)),
       x(x_tensor, "x", codebook_tensor.dim() == 3),
       working(working_dtype(x.dtype(), codebook.dtype())) {
   x.require_same_device(codebook_tensor, name);

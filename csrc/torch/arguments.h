@@ -87,6 +87,9 @@ class RowsArgument {
   mutable bool needs_copy_;
 };
 
+// (K, d), or (B, K, d) for a batch of problems.
+RowsArgument codebook_argument(const Tensor& codebook, const char* name);
+
 // x with its codebook: (..., d) with (K, d), or (B, N, d) with (B, K, d).
 struct Operands {
   Operands(const Tensor& x, const Tensor& codebook, const char* codebook_name);

@@ -7,6 +7,8 @@
 PYBIND11_MODULE(_C, module) {
   module.attr("compiler") = VQCORE_COMPILER;
   module.attr("built_with_torch") = VQCORE_TORCH_VERSION;
+  module.attr("metrics") = pybind11::tuple(pybind11::cast(
+      std::vector<std::string>(std::begin(vqcore::kMetricNames), std::end(vqcore::kMetricNames))));
   module.def("available_isas", &vqcore::cpu::available_isas);
   module.def("current_isa", &vqcore::cpu::current_isa);
   module.def("limit_isa", &vqcore::cpu::limit_isa);

@@ -9,41 +9,94 @@ namespace {
 
 void require_enough_rows(const RowsArgument& x, int64_t k) {
   require(k >= 1, "k must be at least 1, got ", k);
-  require(x.rows().count >= k, "x has ", x.rows().count, " rows, fewer than the k = ", k,
+  require(x.count() >= k, "x has ", x.count(), " rows, fewer than the k = ", k,
           " clusters asked for");
 }
 
-std::tuple<Tensor, Tensor> nearest(Tensor x, Tensor codebook) {
-  const Operands in(x, codebook, "codebook");
-  Tensor indices = in.x.make(in.x.row_shape(), ScalarType::Long);
-  Tensor distances = in.x.make(in.x.row_shape(), scalar_type_of(in.working));
-  launch(backend().nearest, in.x,
-         {in.x.rows(), in.codebook.rows(), indices.mutable_data_ptr<int64_t>(),
-          distances.mutable_data_ptr()});
-  return {indices, distances};
+MetricKind metric_kind(int64_t number) {
+  require(number >= 0 && number < kMetricCount, "unknown metric ", number);
+  return MetricKind(number);
 }
 
-Tensor contested(Tensor x, Tensor codebook) {
-  const Operands in(x, codebook, "codebook");
+int64_t packed_size(const RowsArgument& codes) {
+  int64_t bytes;
+  launch(backend().packed_size, codes, {codes.rows(), &bytes});
+  return bytes;
+}
+
+// x with a codebook to search. Its packed form is left out if it is of no use: in another
+// precision than the search's, or of another size than this backend's.
+struct SearchOperands : Operands {
+  SearchOperands(const Tensor& x, const Tensor& codes, OptionalTensor given, int64_t number)
+      : Operands(x, codes, "codebook"), metric(metric_kind(number)) {
+    if (!given || codebook.dtype() != working) return;
+    const Shape shape = codebook.problem_shape({packed_size(codebook)});
+    if (given->dim() == 0 || given->size(given->dim() - 1) != shape.back()) return;
+    packed = codebook.matching(given, "packed", shape, ScalarType::Byte);
+    if (uintptr_t(packed->const_data_ptr()) % 16 != 0) packed.reset();
+  }
+
+  Codebook searched() const { return {codebook.rows(), metric, data_or_null<void>(packed)}; }
+
+  MetricKind metric;
+  OptionalTensor packed;
+};
+
+std::tuple<Tensor, Tensor> search(Tensor x, Tensor codebook, OptionalTensor packed,
+                                  std::optional<int64_t> k, int64_t metric) {
+  const SearchOperands in(x, codebook, std::move(packed), metric);
+  Shape shape = in.x.row_shape();
+  if (k) {
+    require(*k >= 1 && *k <= in.codebook.count(), "k must be from 1 to the codebook's ",
+            in.codebook.count(), " codes, got ", *k);
+    shape.push_back(*k);
+  }
+  Tensor indices = in.x.make(shape, ScalarType::Long);
+  Tensor distances = in.x.make(shape, scalar_type_of(in.working));
+  launch(backend().nearest, in.x,
+         {in.x.rows(), in.searched(), k.value_or(1), indices.mutable_data_ptr<int64_t>(),
+          distances.mutable_data_ptr()});
+  return {std::move(indices), std::move(distances)};
+}
+
+std::tuple<Tensor, Tensor> nearest(Tensor x, Tensor codebook) {
+  return search(std::move(x), std::move(codebook), {}, {}, int64_t(MetricKind::kEuclidean));
+}
+
+Tensor ambiguous(Tensor x, Tensor codebook, int64_t metric) {
+  const SearchOperands in(x, codebook, {}, metric);
   Tensor indices = in.x.make(in.x.row_shape(), ScalarType::Long);
   Tensor distances = in.x.make(in.x.row_shape(), scalar_type_of(in.working));
   Tensor flags = in.x.make(in.x.row_shape(), ScalarType::Bool);
   launch(backend().nearest, in.x,
-         {in.x.rows(), in.codebook.rows(), indices.mutable_data_ptr<int64_t>(),
+         {in.x.rows(), in.searched(), 1, indices.mutable_data_ptr<int64_t>(),
           distances.mutable_data_ptr(), static_cast<bool*>(flags.mutable_data_ptr())});
   return flags;
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(Tensor x, Tensor codebook,
-                                                    OptionalTensor mask) {
-  const Operands in(x, codebook, "codebook");
+// A copy of the codes as Real, and their packed form.
+std::tuple<Tensor, Tensor> prepare(Tensor codebook, int64_t metric) {
+  const RowsArgument given = codebook_argument(codebook, "codebook");
+  const MetricKind kind = metric_kind(metric);
+  Tensor copy =
+      given.make(given.shape(), scalar_type_of(working_dtype(given.dtype(), given.dtype())));
+  torch::stable::copy_(copy, codebook);
+  const RowsArgument codes = codebook_argument(copy, "codebook");
+  Tensor packed = codes.make(codes.problem_shape({packed_size(codes)}), ScalarType::Byte);
+  launch(backend().prepare, codes, {codes.rows(), kind, packed.mutable_data_ptr()});
+  return {copy, packed};
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(Tensor x, Tensor codebook, OptionalTensor mask,
+                                                    OptionalTensor packed, int64_t metric) {
+  const SearchOperands in(x, codebook, std::move(packed), metric);
   mask = in.x.matching(mask, "mask", in.x.row_shape(), ScalarType::Bool);
   Tensor quantized = in.x.make(in.x.shape(), x.scalar_type());
   Tensor indices = in.x.make(in.x.row_shape(), ScalarType::Long);
   Tensor commitment_loss = in.x.make({}, scalar_type_of(in.working));
   Tensor codebook_loss = in.x.make({}, scalar_type_of(in.working));
   launch(backend().quantize, in.x,
-         {in.x.rows(), in.codebook.rows(), data_or_null<bool>(mask), quantized.mutable_data_ptr(),
+         {in.x.rows(), in.searched(), data_or_null<bool>(mask), quantized.mutable_data_ptr(),
           indices.mutable_data_ptr<int64_t>(), commitment_loss.mutable_data_ptr(),
           codebook_loss.mutable_data_ptr()});
   return {quantized, indices, commitment_loss, codebook_loss};
@@ -85,8 +138,8 @@ std::tuple<Tensor, Tensor> cluster_sums(Tensor x, Tensor indices, int64_t k, boo
   const RowsArgument in(x, "x", batched);
   require(k >= 1, "k must be at least 1, got ", k);
   indices = *in.matching(indices, "indices", in.row_shape(), ScalarType::Long);
-  const ScalarType real = scalar_type_of(working_dtype(in.rows().dtype, Dtype::kFloat32));
-  Tensor sums = in.make(in.problem_shape({k, in.rows().dim}), real);
+  const ScalarType real = scalar_type_of(working_dtype(in.dtype(), Dtype::kFloat32));
+  Tensor sums = in.make(in.problem_shape({k, in.dim()}), real);
   Tensor counts = in.make(in.problem_shape({k}), real);
   launch(backend().cluster_sums, in,
          {in.rows(), indices.const_data_ptr<int64_t>(), k, sums.mutable_data_ptr(),
@@ -98,7 +151,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> lloyd(Tensor x, Tensor start,
                                                          OptionalTensor weights, int64_t max_iters,
                                                          double tol) {
   const Operands in(x, start, "centroids");
-  const int64_t k = in.codebook.rows().count;
+  const int64_t k = in.codebook.count();
   require_enough_rows(in.x, k);
   require(max_iters >= 0, "max_iters must be at least 0, got ", max_iters);
   require(tol >= 0, "tol must be at least 0, got ", tol);
@@ -125,8 +178,8 @@ Tensor seed_centroids(Tensor x, int64_t k, OptionalTensor weights, int64_t seed,
   require(oversampling > 0 && std::isfinite(oversampling),
           "oversampling must be positive and finite, got ", oversampling);
   weights = in.matching(weights, "weights", in.row_shape(), ScalarType::Double);
-  Tensor centroids = in.make(in.problem_shape({k, in.rows().dim}),
-                             scalar_type_of(working_dtype(in.rows().dtype, Dtype::kFloat32)));
+  Tensor centroids = in.make(in.problem_shape({k, in.dim()}),
+                             scalar_type_of(working_dtype(in.dtype(), Dtype::kFloat32)));
   launch(backend().seed_centroids, in,
          {in.rows(), data_or_null<double>(weights), k, uint64_t(seed), rounds, oversampling,
           centroids.mutable_data_ptr()});
@@ -137,7 +190,9 @@ Tensor seed_centroids(Tensor x, int64_t k, OptionalTensor weights, int64_t seed,
 
 VQCORE_REGISTER(VQCORE_LIBRARY, VQCORE_DISPATCH_KEY, library) {
   library.impl("nearest", TORCH_BOX(&nearest));
-  library.impl("_contested", TORCH_BOX(&contested));
+  library.impl("_search", TORCH_BOX(&search));
+  library.impl("_ambiguous", TORCH_BOX(&ambiguous));
+  library.impl("_prepare", TORCH_BOX(&prepare));
   library.impl("_quantize", TORCH_BOX(&quantize));
   library.impl("_quantize_backward", TORCH_BOX(&quantize_backward));
   library.impl("_cluster_sums", TORCH_BOX(&cluster_sums));

@@ -14,7 +14,11 @@ from vqcore import reference
 
 OPS = {
     "nearest": vqcore.nearest,
+    "top_k": lambda x, codes: vqcore.nearest(x, codes, k=2, metric="inner_product"),
+    "prepare": lambda x, codes: vqcore.nearest(x, vqcore.prepare(codes, metric="cosine"), k=2),
     "quantize": lambda x, codes: vqcore.quantize(x, codes, mask=x[..., 0] > -1),
+    "quantize_by_cosine": lambda x, codes: vqcore.quantize(x, codes, metric="cosine"),
+    "quantize_prepared": lambda x, codes: vqcore.quantize(x, vqcore.prepare(codes)),
     "lloyd": lambda x, codes: vqcore.lloyd(x, codes, weights=x[..., 0].abs()),
     "seed_centroids": lambda x, codes: [
         vqcore.seed_centroids(x, 3, seed=1, batched=codes.dim() == 3)
@@ -43,7 +47,12 @@ def _fresh_compiler():
 def test_opcheck_of_the_ops_behind_the_public_ones():
     x, codes, one = torch.randn(2, 10, 4), torch.randn(2, 3, 4), torch.ones(())
     mask, indices = x[..., 0] > 0, vqcore.nearest(x, codes).indices
+    packed = torch.ops.vqcore._prepare(codes, 1)[1]
     for name, arguments in [
+        ("_prepare", (codes.half(), 1)),
+        ("_search", (x, codes, packed, 2, 1)),
+        ("_search", (x, codes[0].double(), None, None, 2)),
+        ("quantize", (x.clone().requires_grad_(), codes, mask, packed, 1)),
         ("_quantize", (x.bfloat16(), codes, mask)),
         ("_quantize_backward", (x, codes, mask, indices, x + 1, one, one + 1)),
         ("_quantize_backward", (x, codes, None, indices, None, one, None)),
@@ -61,6 +70,27 @@ def test_one_compiled_graph_serves_all_sizes(op):
     with torch.compiler.set_stance("fail_on_recompile"):
         x, codes = torch.randn(20, 6), torch.randn(4, 6)
         assert_same_bits(compiled(x, codes), op(x, codes))
+
+
+@pytest.mark.parametrize("op", [partial(vqcore.nearest, k=2), vqcore.quantize])
+@pytest.mark.parametrize("problems", [(), (2,)], ids=["one", "batched"])
+def test_a_codebook_prepared_outside_a_transform(op, problems):
+    x = torch.randn(4, 2, 9, 5)
+    compiled = torch.compile(op, fullgraph=True, dynamic=True, backend="aot_eager")
+    for metric in "cosine", "inner_product":
+        prepared = vqcore.prepare(torch.randn(*problems, 3, 5), metric=metric)
+        looped = [
+            torch.stack(parts) for parts in zip(*(op(each, prepared) for each in x), strict=True)
+        ]
+        torch.testing.assert_close(list(vmap(op, (0, None))(x, prepared)), looped)
+        assert_same_bits(compiled(x[0], prepared), op(x[0], prepared))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_a_prepared_codebook(strict):
+    prepared, x = vqcore.prepare(torch.randn(30, 5), metric="cosine"), torch.randn(20, 5)
+    program = exported(lambda x, _: vqcore.nearest(x, prepared, k=2), strict)
+    assert_same_bits(program(x, torch.randn(3, 5)), vqcore.nearest(x, prepared, k=2))
 
 
 def test_compiled_gradients_are_the_eager_ones():

@@ -71,11 +71,6 @@ def test_mistake_is_named(message):
         MISTAKES[message]()
 
 
-def test_an_array_in_place_of_a_tensor():
-    with pytest.raises(RuntimeError, match="type 'Tensor' for argument 'x'"):
-        nearest(X.numpy(), CODES)
-
-
 @pytest.mark.parametrize(
     "dtype",
     ["float8_e4m3fn", "float8_e5m2", "int8", "int16", "uint16", "complex64", "complex128"],

@@ -96,6 +96,7 @@ def test_peak_memory_has_no_rows_by_codes_term():
         before = peak()
         centroids = vqcore.kmeans(x, 4096, rounds=1, max_iters=1).centroids
         vqcore.nearest(x, centroids)
+        vqcore.nearest(x[: 10**5], centroids, k=10, metric="cosine")
         print(peak() - before)
     """
     # One byte for each row and code would be 4 GB.

@@ -18,7 +18,8 @@ from vqcore.bench.operation import Contender, Operation, Problem, Work
 from vqcore.bench.plan import Job
 from vqcore.bench.records import Ceiling, Entry, Rates, Report, Result, summarize
 from vqcore.errors import UserError
-from vqcore.ops.assignment import contested
+from vqcore.ops.assignment import ambiguous
+from vqcore.ops.codebooks import EUCLIDEAN
 
 OURS = "vqcore"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -117,7 +118,9 @@ def _run_job(
         result.rates = _rates(operation.work(problem), runner.entry, ceiling)
         if operation.codes_searched:
             with runner.turn():
-                flags = contested(problem.x, operation.codes_searched(problem, runner.output))
+                flags = ambiguous(
+                    problem.x, operation.codes_searched(problem, runner.output), EUCLIDEAN
+                )
             result.settled_share = flags.double().mean().item()
         results.append(result)
     return results

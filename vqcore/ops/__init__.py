@@ -3,16 +3,19 @@
 from vqcore.ops import batching  # noqa: F401 (registers the vmap rules)
 from vqcore.ops.assignment import nearest
 from vqcore.ops.clustering import kmeans, lloyd, seed_centroids
+from vqcore.ops.codebooks import PreparedCodebook, prepare
 from vqcore.ops.extension import build_info
 from vqcore.ops.quantization import quantize
 from vqcore.ops.softmax import hierarchical_cross_entropy
 
 __all__ = [
+    "PreparedCodebook",
     "build_info",
     "hierarchical_cross_entropy",
     "kmeans",
     "lloyd",
     "nearest",
+    "prepare",
     "quantize",
     "seed_centroids",
 ]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vqcore.ops import assignment, clustering  # noqa: F401 (they define the ops)
+from vqcore.ops.codebooks import EUCLIDEAN
 from vqcore.ops.extension import library
 
 Axes = tuple[int | None, ...]
@@ -30,14 +31,35 @@ def _as_problems(x: Tensor, weights: Tensor | None, axes: int) -> tuple[Tensor, 
     return x.reshape(*shape, x.shape[-1]), None if weights is None else weights.reshape(shape)
 
 
-def _nearest(info: Any, axes: Axes, x: Tensor, codebook: Tensor) -> tuple[Any, int]:
-    x = mapped_first(x, axes[0], info.batch_size)
+def _search(
+    info: Any, axes: Axes, x: Tensor, codebook: Tensor, packed: Tensor | None, *options: Any
+) -> tuple[Any, int]:
+    size, op = info.batch_size, torch.ops.vqcore._search
+    x = mapped_first(x, axes[0], size)
     if axes[1] is None and codebook.dim() == 2:
-        return torch.ops.vqcore.nearest(x, codebook), 0
-    codebook = mapped_first(codebook, axes[1], info.batch_size)
-    rows, _ = _as_problems(x, None, codebook.dim() - 2)
-    found = torch.ops.vqcore.nearest(rows, codebook.flatten(0, -3))
-    return tuple(part.view(x.shape[:-1]) for part in found), 0
+        return op(x, codebook, packed, *options), 0
+    problem_axes = codebook.dim() - 1 - (axes[1] is not None)
+    rows, _ = _as_problems(x, None, problem_axes)
+    if axes[1] is None:  # a problem's examples become its rows, so that no codebook is repeated
+        found = op(x.movedim(0, 1).flatten(1, 2), codebook, packed, *options)
+        return tuple(part.unflatten(1, (size, x.shape[2])) for part in found), 1
+    if packed is not None:
+        packed = mapped_first(packed, axes[2], size).flatten(0, -2)
+    found = op(rows, codebook.movedim(axes[1], 0).flatten(0, -3), packed, *options)
+    return tuple(part.view(x.shape[:-1] + part.shape[2:]) for part in found), 0
+
+
+def _nearest(info: Any, axes: Axes, x: Tensor, codebook: Tensor) -> tuple[Any, int]:
+    return _search(info, axes, x, codebook, None, None, EUCLIDEAN)
+
+
+def _prepare(info: Any, axes: Axes, codebook: Tensor, metric: int) -> tuple[Any, int]:
+    codebook = mapped_first(codebook, axes[0], info.batch_size)
+    if codebook.dim() not in (3, 4):
+        shape = tuple(codebook.shape[1:])
+        raise ValueError(f"codebook must have shape (K, d) or (B, K, d), got {shape}")
+    prepared = torch.ops.vqcore._prepare(codebook.flatten(0, -3), metric)
+    return tuple(part.unflatten(0, codebook.shape[:-2]) for part in prepared), 0
 
 
 def _lloyd(
@@ -85,5 +107,7 @@ def register_loop(name: str) -> None:
 
 
 register_vmap("nearest", _nearest)
+register_vmap("_search", _search)
+register_vmap("_prepare", _prepare)
 register_vmap("lloyd", _lloyd)
 register_vmap("seed_centroids", _seed_centroids)

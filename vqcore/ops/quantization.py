@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vqcore.ops.assignment import nearest
+from vqcore.ops.arguments import Array, tensor_argument
+from vqcore.ops.assignment import search
+from vqcore.ops.codebooks import EUCLIDEAN, PreparedCodebook, search_operands
 from vqcore.ops.extension import define_op, is_transformed, library, working_dtype
-from vqcore.ops.validation import check_devices
+from vqcore.ops.validation import check_devices, check_readable
 
 
 class Quantized(NamedTuple):
@@ -17,7 +19,9 @@ class Quantized(NamedTuple):
     codebook_loss: Tensor
 
 
-def _fake_forward(x: Tensor, codebook: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+def _fake_forward(
+    x: Tensor, codebook: Tensor, mask: Tensor | None, *_: object
+) -> tuple[Tensor, ...]:
     check_devices(x, codebook=codebook, mask=mask)
     losses = [x.new_empty((), dtype=working_dtype(x, codebook)) for _ in range(2)]
     return x.new_empty(x.shape), x.new_empty(x.shape[:-1], dtype=torch.int64), *losses
@@ -40,7 +44,8 @@ def _fake_backward(
 
 
 _forward = define_op(
-    "_quantize(Tensor x, Tensor codebook, Tensor? mask) -> (Tensor, Tensor, Tensor, Tensor)",
+    "_quantize(Tensor x, Tensor codebook, Tensor? mask, Tensor? packed=None, int metric=0) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     _fake_forward,
 )
 _backward = define_op(
@@ -76,6 +81,9 @@ def _unfused(
 def _differentiable_backward(
     x: Tensor, codebook: Tensor, mask: Tensor | None, indices: Tensor, *grads: Tensor | None
 ) -> tuple[Tensor, ...]:
+    for grad in grads:
+        if grad is not None:
+            check_readable(grad, "a gradient")
     # Fresh views, or a path from the codebook to x would be counted here and again by autograd.
     inputs = [tensor.view_as(tensor).requires_grad_() for tensor in (x, codebook)]
     quantized, _, *losses = _unfused(inputs[0], inputs[1], mask, indices)
@@ -87,8 +95,10 @@ def _differentiable_backward(
 class _StraightThrough(torch.autograd.Function):
     # No setup_context: with one, `apply` takes longer than a small search.
     @staticmethod
-    def forward(ctx: Any, x: Tensor, codebook: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
-        outputs = _forward(x, codebook, mask)
+    def forward(
+        ctx: Any, x: Tensor, codebook: Tensor, mask: Tensor | None, *how: Any
+    ) -> tuple[Tensor, ...]:
+        outputs = _forward(x, codebook, mask, *how)
         ctx.save_for_backward(x, codebook, mask, outputs[1])
         ctx.set_materialize_grads(False)
         return outputs
@@ -102,7 +112,7 @@ class _StraightThrough(torch.autograd.Function):
             grad_codebook_loss = None
         reaches_x = grad_quantized is not None or grad_commitment_loss is not None
         if not reaches_x and grad_codebook_loss is None:
-            return None, None, None
+            return (None,) * 5
         backward = _differentiable_backward if torch.is_grad_enabled() else _backward
         grad_x, grad_codebook = backward(
             *ctx.saved_tensors, grad_quantized, grad_commitment_loss, grad_codebook_loss
@@ -110,38 +120,62 @@ class _StraightThrough(torch.autograd.Function):
         return (
             grad_x if reaches_x else None,
             None if grad_codebook_loss is None else grad_codebook,
-            None,
+            *(None,) * 3,
         )
 
 
-def _transformable(x: Tensor, codebook: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
+def _transformable(
+    x: Tensor, codebook: Tensor, mask: Tensor | None, packed: Tensor | None, metric: int
+) -> tuple[Tensor, ...]:
     """For torch.func: the search runs on the kernel, and each mapped example has its own loss."""
     if mask is not None and (mask.dtype != torch.bool or mask.shape != x.shape[:-1]):
         raise ValueError(
             f"mask must be bool with shape {tuple(x.shape[:-1])}, "
             f"got {mask.dtype} with shape {tuple(mask.shape)}"
         )
-    return _unfused(x, codebook, mask, nearest(x.detach(), codebook.detach()).indices)
+    if mask is not None:
+        check_readable(mask, "mask")
+    return _unfused(
+        x, codebook, mask, search(x.detach(), codebook.detach(), packed, None, metric)[0]
+    )
 
 
-def _quantize(x: Tensor, codebook: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
-    return (_transformable if is_transformed() else _StraightThrough.apply)(x, codebook, mask)
+def _quantize(
+    x: Tensor,
+    codebook: Tensor,
+    mask: Tensor | None = None,
+    packed: Tensor | None = None,
+    metric: int = EUCLIDEAN,
+) -> tuple[Tensor, ...]:
+    function = _transformable if is_transformed() else _StraightThrough.apply
+    return function(x, codebook, mask, packed, metric)
 
 
 # A traced graph holds this op, so that an exported program keeps its gradient.
 library.define(
-    "quantize(Tensor x, Tensor codebook, Tensor? mask=None) -> (Tensor, Tensor, Tensor, Tensor)"
+    "quantize(Tensor x, Tensor codebook, Tensor? mask=None, Tensor? packed=None, int metric=0) "
+    "-> (Tensor, Tensor, Tensor, Tensor)"
 )
 library.impl("quantize", _quantize, "CompositeImplicitAutograd")
 
 
-def quantize(x: Tensor, codebook: Tensor, *, mask: Tensor | None = None) -> Quantized:
+def quantize(
+    x: Array,
+    codebook: Array | PreparedCodebook,
+    *,
+    mask: Array | None = None,
+    metric: str | None = None,
+) -> Quantized:
     """Replaces each row by its nearest code, and passes gradients straight through to `x`.
 
     Shapes are as for `nearest`. Both losses are the mean of (x - code)**2 over the kept elements:
     `commitment_loss` sends its gradient to `x`, `codebook_loss` to the codebook. Where `mask` is
     False a row gets index -1 and zeros, and no loss or gradient. A kept non-finite row gives NaN.
+    `metric` is that of `nearest`, and only chooses the code.
     """
+    x = tensor_argument(x, "x")
+    codes, packed, number = search_operands(codebook, metric)
+    mask = None if mask is None else tensor_argument(mask, "mask")
     if torch.compiler.is_compiling() and not is_transformed():
-        return Quantized(*torch.ops.vqcore.quantize(x, codebook, mask))
-    return Quantized(*_quantize(x, codebook, mask))
+        return Quantized(*torch.ops.vqcore.quantize(x, codes, mask, packed, number))
+    return Quantized(*_quantize(x, codes, mask, packed, number))

@@ -1,9 +1,12 @@
-// Every metric. The ops number them in this order, and Python asks for their names.
+// Every metric. Python asks for their names, and passes the ops their numbers. Exported programs
+// hold those, so a new metric goes last.
 #pragma once
 
+#include "common/metrics/cosine.h"
 #include "common/metrics/euclidean.h"
+#include "common/metrics/inner_product.h"
 
-#define VQCORE_METRICS(METRIC) METRIC(Euclidean)
+#define VQCORE_METRICS(METRIC) METRIC(Euclidean) METRIC(Cosine) METRIC(InnerProduct)
 
 namespace vqcore {
 

@@ -96,7 +96,9 @@ template <class Real, class Take>
 VQ_INLINE void take_first_codes(const Sweep<Real>& sweep, int64_t count, Take take) {
   const Screen<Real>& screen = sweep.screen;
   for (int64_t code = sweep.begin; code < sweep.end && count > 0; ++code) {
-    if (screen.biases[code] == kNeverRefine) continue;
+    const bool is_present = screen.biases ? screen.biases[code] != kNeverRefine
+                                          : is_finite(screen.codes[code], screen.codes.dim);
+    if (!is_present) continue;
     take(code);
     --count;
   }

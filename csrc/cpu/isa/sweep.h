@@ -56,6 +56,19 @@ VQ_INLINE bool for_each_tile(const Sweep<Real>& sweep, const RowBlock<Real>& blo
   return true;
 }
 
+template <int kRows>
+struct RowCount {
+  static constexpr int kValue = kRows;
+};
+
+// Calls `function` with a constant number of rows, as few as cover the tile's.
+template <class Function>
+VQ_INLINE void with_row_count(const Tile& tile, Function function) {
+  if (tile.rows > 4) return function(RowCount<kTileRows>{});
+  if (tile.rows > 2) return function(RowCount<4>{});
+  tile.rows == 2 ? function(RowCount<2>{}) : function(RowCount<1>{});
+}
+
 // The lowest of a row's scores, with the code's place in the chunk written over its low bits.
 VQ_INLINE float lowest_score(const Tile& tile, int r) {
   return fold<float>(load<Floats>(tile.minima[r]), kMin);

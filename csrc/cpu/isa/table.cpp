@@ -1,10 +1,12 @@
 // The list of tile products and collectors, and the other kernels. Compiled once per instruction
 // set, each time into its own namespace.
 #include "cpu/isa/collectors/best.h"
+#include "cpu/isa/collectors/best_k.h"
 #include "cpu/isa/collectors/distance_table.h"
 #include "cpu/isa/collectors/trials.h"
 #include "cpu/isa/direct.h"
 #include "cpu/isa/products/rounded.h"
+#include "cpu/isa/products/unpacked.h"
 #include "cpu/isa/rows.h"
 #include "cpu/isa/softmax.h"
 
@@ -14,13 +16,16 @@ template <class Real>
 constexpr TileProducts<Real> kProducts{
     .narrow = rounded::kProduct<NarrowFormat, Real>,
     .wide = rounded::kProduct<WideFormat, Real>,
+    .unpacked = unpacked::kProduct<Real>,
 };
 
 #define VQCORE_BEST(Metric) search_best<Metric<Real>, Real>,
+#define VQCORE_BEST_K(Metric) search_best_k<Metric<Real>, Real>,
 
 template <class Real>
 constexpr Collectors<Real> kCollectors{
     .best = {VQCORE_METRICS(VQCORE_BEST)},
+    .best_k = {VQCORE_METRICS(VQCORE_BEST_K)},
     .best_and_runner_up = search_best<Euclidean<Real>, Real, true>,
     .try_rows = try_rows<Real>,
     .bound_rows = bound_rows<Real>,

@@ -124,12 +124,13 @@ class Best {
 };
 
 template <class Metric, class Real, bool kRunnerUp = false>
-bool search_best(const Sweep<Real>& sweep, Query<Real>* queries, int64_t budget) {
+bool search_best(const Sweep<Real>& sweep, Request<Real> request) {
+  Query<Real>* queries = request.queries;
   RowBlock<Real> block;
   load_rows(sweep, [&](int r) { return queries[r].row; }, block);
   Best<Metric, Real, kRunnerUp> best(sweep.screen, block, queries);
   const auto collect = [&](Tile& tile) __attribute__((always_inline)) {
-    return (budget -= best.collect(tile)) >= 0;
+    return (request.budget -= best.collect(tile)) >= 0;
   };
   if (!for_each_tile(sweep, block, collect)) return false;
   best.finish(sweep);

@@ -131,7 +131,8 @@ void score(const Screen<Real>& screen, const RowBlock<Real>& block, Upcoming upc
       screen.words + tile.first_code * words_per_row<Format>(dim), block.unit + tile.first_row};
   tile.units = screen.units + tile.first_code;
   tile.biases = screen.biases + tile.first_code;
-  score_rows<Format, kTileRows>(in, upcoming, tile);
+  with_row_count(
+      tile, [&](auto rows) { score_rows<Format, decltype(rows)::kValue>(in, upcoming, tile); });
 }
 
 // The multiply-adds and nothing else: the ceiling that the profiler compares with.

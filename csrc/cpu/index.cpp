@@ -19,7 +19,7 @@ bool are_few(int64_t codes, int64_t dim) {
 }
 
 // Up to this many rows, reading the codes as they are is quicker than packing them.
-int64_t most_unpacked_rows() { return 2 * kernel_table().lanes; }
+int64_t most_unpacked_rows() { return 8 + kernel_table().lanes; }
 
 // What handing work to threads that are awake costs, and merging what they find.
 constexpr int64_t kSplitCycles = 8'000;

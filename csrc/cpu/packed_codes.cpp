@@ -145,7 +145,12 @@ void PackedCodes<Real>::choose_transform() {
     if (is_near(distances[i])) kernel.accumulate(sample[i], nullptr, share, dim, mean.data());
   }
   std::copy(mean.begin(), mean.end(), centre_);
-  screen_.transform.centre_norm = kernel.norm(centre_, dim);
+  double& norm = screen_.transform.centre_norm = kernel.norm(centre_, dim);
+  // Rows that are not centred pay a dot product each for a centre, and a short one gains little.
+  if (!screen_.embedding.centres_rows && norm * norm < typical / 8) {
+    std::fill_n(centre_, dim, Real(0));
+    norm = 0;
+  }
   if (typical > 0) {
     const int limit = kMaxScaleExponent<Real>;
     screen_.transform.scale = std::ldexp(1.0, std::clamp(-std::ilogb(typical) / 2, -limit, limit));

@@ -43,6 +43,22 @@ std::string type_name(ScalarType type) {
   return name;
 }
 
+// The C interface's number for a dtype that an op returns.
+int32_t shim_dtype(ScalarType type) {
+  constexpr std::pair<ScalarType, int32_t (*)()> kNumbers[] = {
+      {ScalarType::Long, aoti_torch_dtype_int64},
+      {ScalarType::Float, aoti_torch_dtype_float32},
+      {ScalarType::Double, aoti_torch_dtype_float64},
+      {ScalarType::Half, aoti_torch_dtype_float16},
+      {ScalarType::BFloat16, aoti_torch_dtype_bfloat16},
+      {ScalarType::Bool, aoti_torch_dtype_bool},
+      {ScalarType::Byte, aoti_torch_dtype_uint8}};
+  for (const auto& [each, number] : kNumbers) {
+    if (each == type) return number();
+  }
+  throw std::logic_error("no op returns " + type_name(type));
+}
+
 bool is_integer(ScalarType type) {
   constexpr ScalarType kIntegers[] = {ScalarType::Long,   ScalarType::Int,    ScalarType::Short,
                                       ScalarType::Char,   ScalarType::UInt64, ScalarType::UInt32,
@@ -183,7 +199,30 @@ Shape RowsArgument::problem_shape(Shape each) const {
 
 Tensor RowsArgument::make(const Shape& shape, ScalarType type) const {
   require_within_limit(shape, "a result");
-  return torch::stable::new_empty(tensor_, shape, type);
+  // Not stable::new_empty, whose boxed call takes as long as searching a small codebook.
+  Shape strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis > 1; --axis) {
+    strides[axis - 2] = strides[axis - 1] * std::max<int64_t>(shape[axis - 1], 1);
+  }
+  int32_t device_type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor_.get(), &device_type));
+  AtenTensorHandle made;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(int64_t(shape.size()), shape.data(),
+                                                  strides.data(), shim_dtype(type), device_type,
+                                                  tensor_.get_device_index(), &made));
+  return Tensor(made);
+}
+
+Tensor RowsArgument::copy_of(const Tensor& other, ScalarType type) const {
+  // Autograd would record the copy, though it does not see the op that makes it.
+  struct NoGrad {
+    const bool was_enabled = aoti_torch_grad_mode_is_enabled();
+    NoGrad() { aoti_torch_grad_mode_set_enabled(false); }
+    ~NoGrad() { aoti_torch_grad_mode_set_enabled(was_enabled); }
+  } guard;
+  Tensor copy = make(shape_of(other), type);
+  torch::stable::copy_(copy, other);
+  return copy;
 }
 
 OptionalTensor RowsArgument::matching(const OptionalTensor& other, const char* name,
@@ -206,9 +245,7 @@ OptionalTensor RowsArgument::converted(const OptionalTensor& other, const char* 
     refuse(name, " must be int64 or another integer dtype, got ", type_name(type_of(*other)));
   }
   require_shape(*other, shape, name);
-  Tensor copy = make(shape, type);
-  torch::stable::copy_(copy, *other);
-  return copy;
+  return copy_of(*other, type);
 }
 
 RowsArgument codebook_argument(const Tensor& codebook, const char* name) {

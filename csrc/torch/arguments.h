@@ -70,6 +70,9 @@ class RowsArgument {
   // An uninitialised tensor on the same device.
   Tensor make(const Shape& shape, ScalarType type) const;
 
+  // A contiguous copy of a tensor on the same device, with no gradient.
+  Tensor copy_of(const Tensor& other, ScalarType type) const;
+
   // `other`, contiguous, once it is known to have this shape and type and to be on this device.
   OptionalTensor matching(const OptionalTensor& other, const char* name, const Shape& shape,
                           ScalarType type) const;

@@ -79,8 +79,7 @@ std::tuple<Tensor, Tensor> prepare(Tensor codebook, int64_t metric) {
   const RowsArgument given = codebook_argument(codebook, "codebook");
   const MetricKind kind = metric_kind(metric);
   Tensor copy =
-      given.make(given.shape(), scalar_type_of(working_dtype(given.dtype(), given.dtype())));
-  torch::stable::copy_(copy, codebook);
+      given.copy_of(codebook, scalar_type_of(working_dtype(given.dtype(), given.dtype())));
   const RowsArgument codes = codebook_argument(copy, "codebook");
   Tensor packed = codes.make(codes.problem_shape({packed_size(codes)}), ScalarType::Byte);
   launch(backend().prepare, codes, {codes.rows(), kind, packed.mutable_data_ptr()});
@@ -156,8 +155,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> lloyd(Tensor x, Tensor start,
   require(max_iters >= 0, "max_iters must be at least 0, got ", max_iters);
   require(tol >= 0, "tol must be at least 0, got ", tol);
   weights = in.x.matching(weights, "weights", in.x.row_shape(), ScalarType::Double);
-  Tensor centroids = in.x.make(in.codebook.shape(), scalar_type_of(in.working));
-  torch::stable::copy_(centroids, start);
+  Tensor centroids = in.x.copy_of(start, scalar_type_of(in.working));
   Tensor labels = in.x.make(in.x.row_shape(), ScalarType::Long);
   Tensor counts = in.x.make(in.x.problem_shape({k}), ScalarType::Double);
   Tensor inertia = in.x.make(in.x.problem_shape({}), ScalarType::Double);

@@ -140,3 +140,8 @@ def test_the_raw_kernels_survive_what_the_checks_would_refuse(device, bad):
         start = torch.ops.vqcore._seed_centroids(x, 4, given_weights, 0, 2, 2.0, False)
         labels = torch.ops.vqcore._lloyd(x, start, given_weights, 5, 1e-4)[1]
         assert ((labels >= -1) & (labels < 4)).all()
+
+
+def test_no_gradient_flows_to_the_start(device):
+    x = torch.randn(30, 2, device=device)
+    assert not vqcore.lloyd(x, x[:3].clone().requires_grad_()).centroids.requires_grad

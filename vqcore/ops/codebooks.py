@@ -43,7 +43,7 @@ class PreparedCodebook:
         # `quantize` could not save an inference tensor for its backward.
         is_inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
         with torch.inference_mode(False) if is_inference else nullcontext():
-            codes, packed = _prepare(codebook.detach(), number)
+            codes, packed = _prepare(codebook, number)
         self._operands: tuple[Tensor, Tensor, int] = codes, packed, number
         self._dtype = codebook.dtype
         self._metric = metric

@@ -54,7 +54,8 @@ struct Estimate {
 template <class Real>
 VQ_INLINE Real normalizer(double norm) {
   constexpr double kLimit = sizeof(Real) == 8 ? 0x1p400 : 0x1p120;
-  return norm >= 1 / kLimit && norm <= kLimit ? Real(1 / norm) : 0;
+  const bool is_in_range = (norm >= 1 / kLimit) & (norm <= kLimit);
+  return Real(bit_cast<double>(bit_cast<uint64_t>(1 / norm) & -uint64_t(is_in_range)));
 }
 
 // For float64 operands the reported distance is the defining one, and `pair` must be InOrder.

@@ -59,12 +59,21 @@ constexpr int kMaxRanked = 32 * kLanes;
 
 // Writes how many keys are under each.
 VQ_INLINE void rank_keys(const float* keys, int count, int32_t* ranks) {
-  for (int at = 0; at < count; at += kLanes) {
-    const Floats own = load<Floats>(keys + at);
-    Ints under{};
-    for (int other = 0; other < count; ++other) under -= splat(keys[other]) < own;
-    store(ranks + at, under);
-  }
+  const auto rank = [&]<int kVectors>(int at) __attribute__((always_inline)) {
+    Ints under[kVectors] = {};
+    for (int other = 0; other < count; ++other) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        const Ints is_under = splat(keys[other]) < load<Floats>(keys + at + v * kLanes);
+        under[v] = is_under ? under[v] + 1 : under[v];
+      }
+    }
+    __builtin_memcpy(ranks + at, under, sizeof(under));
+  };
+  int at = 0;
+  for (; count - at > 3 * kLanes; at += 4 * kLanes) rank.operator()<4>(at);
+  if (count - at > kLanes) rank.operator()<2>(at), at += 2 * kLanes;
+  if (count > at) rank.operator()<1>(at);
 }
 
 }  // namespace vqcore::cpu::VQCORE_ISA

@@ -19,12 +19,17 @@ VQ_INLINE void load_rows(const Sweep<Real>& sweep, RowAt row_at, RowBlock<Real>&
   const int64_t dim = screen.codes.dim;
   block.count = sweep.rows;
   block.words = static_cast<uint32_t*>(sweep.scratch);
+  const bool needs_centre_dot = !screen.embedding.centres_rows && screen.transform.centre_norm != 0;
   for (int r = 0; r < block.count; ++r) {
     const Real* row = block.rows[r] = row_at(r);
     block.normalizer[r] = 1;
-    block.centre_dot[r] = screen.embedding.centres_rows ? 0 : lane_dot(row, screen.centre, dim);
-    if (screen.embedding.unit_rows) {
-      block.norm[r] = lane_norm(row, dim);
+    block.centre_dot[r] = needs_centre_dot ? lane_dot(row, screen.centre, dim) : 0;
+    if (screen.embedding.unit_rows) block.norm[r] = lane_dot(row, row, dim);
+  }
+  // A loop of its own, which the compiler vectorises.
+  if (screen.embedding.unit_rows) {
+    for (int r = 0, count = block.count; r < count; ++r) {
+      block.norm[r] = __builtin_sqrt(block.norm[r]);
       block.normalizer[r] = normalizer<Real>(block.norm[r]);
     }
   }

@@ -30,9 +30,16 @@ class Best {
       open_rows[open] = r;
       open += without_index(lowest[r]) <= refiner_.threshold(tile.first_row + r);
     }
+    // Measured before any is looked at, so that the rows' latencies overlap.
+    Neighbour likeliest[kTileRows];
     for (int i = 0; i < open; ++i) {
       const int r = open_rows[i];
-      refine(tile, r, place_of(lowest[r]));
+      const int place = lesser(place_of(lowest[r]), tile.codes - 1);
+      likeliest[i] = refiner_.measure(tile.first_row + r, tile.first_code + place);
+    }
+    for (int i = 0; i < open; ++i) {
+      const int r = open_rows[i];
+      refine(tile, r, place_of(lowest[r]), &likeliest[i]);
       if constexpr (kRunnerUp) {
         const Floats minima = load<Floats>(tile.minima[r]);
         refine(tile, r,
@@ -70,7 +77,7 @@ class Best {
     double least_limit;                // the lowest threshold that one of them gave
   };
 
-  VQ_INLINE void refine(Tile& tile, int tile_row, int place) {
+  VQ_INLINE void refine(Tile& tile, int tile_row, int place, const Neighbour* measured = nullptr) {
     const int r = tile.first_row + tile_row;
     const float score = tile.scores[tile_row][place];
     if (score > refiner_.threshold(r)) return;
@@ -81,7 +88,7 @@ class Best {
     state.second_score = lesser(state.second_score, greater(state.lowest_score, score));
     state.lowest_score = lesser(state.lowest_score, score);
 
-    Neighbour candidate = refiner_.measure(r, tile.first_code + place);
+    Neighbour candidate = measured ? *measured : refiner_.measure(r, tile.first_code + place);
     if (candidate.distance > query.radius * margin_) return;
     double beaten = candidate.distance;
     if (wins(r, candidate, query.best)) {
@@ -96,7 +103,7 @@ class Best {
     double limit = lesser(kNoLimit, refiner_.limit_at(r, candidate.high));
     if (score != kAlwaysRefine) {
       const float upper = refiner_.upper_bound(r, score, tile.units[place], tile.biases[place]);
-      limit = lesser(limit, refiner_.limit_above(r, upper));
+      if (upper < limit) limit = lesser(limit, refiner_.limit_above(r, upper));
     }
     if constexpr (kRunnerUp) {
       query.radius = lesser(query.radius, beaten);

@@ -169,7 +169,7 @@ def test_pairs(tmp_path, name, text):
         ("a.srt", SRT.replace("00:00:02,100", "00:02"), "a.srt, line 6: not a cue's times"),
         ("a.vtt", VTT.replace("00:04.100", "00:04,100"), "a.vtt, line 18: not a cue's times"),
         ("a.txt.gz", "not gzip", "cannot read"),
-        ("a.csv", "a,b\n", "holds no dialogue files"),
+        ("a.csv", "a,b\n", r"a.csv, line 1: found 2 column\(s\): 'a', 'b'; choose with prompt_c"),
         pytest.param("a.txt", "a" * (1 << 20), "line 1: over the limit", id="long-line"),
     ],
 )

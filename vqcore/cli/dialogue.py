@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,15 +12,19 @@ from vqcore import dialogue
 from vqcore.cli.options import (
     CheckpointSeconds,
     Device,
+    DryRun,
     Encoding,
     Input,
     Out,
     Precision,
     Run,
     Split,
+    SplitSentences,
+    TextColumn,
+    check_json_has_dry_run,
     read_input,
 )
-from vqcore.cli.output import Json, print_figures, print_lines, print_table, printable
+from vqcore.cli.output import Json, print_figures, print_lines, print_report, print_table, printable
 from vqcore.cli.presets import given, with_preset_flags
 from vqcore.dialogue.decoding import Decoding
 from vqcore.dialogue.settings import PRESETS
@@ -32,6 +37,20 @@ app = typer.Typer(help="Train and use a latent-variable dialogue model.", no_arg
 MaxUnpacked = Annotated[
     int, typer.Option(help="Refuse archives and compressed files that unpack to more.")
 ]
+PromptColumn = Annotated[str | None, typer.Option(help="A table's column of prompts.")]
+ReplyColumn = Annotated[str | None, typer.Option(help="A table's column of replies.")]
+ConversationColumn = Annotated[
+    str | None,
+    typer.Option(
+        help="A table's column of message lists, or the one that names a row's conversation."
+    ),
+]
+TurnSeparator = Annotated[
+    str | None,
+    typer.Option(
+        help="The mark between the turns of a conversation a line, such as __eou__ or tab."
+    ),
+]
 
 
 @app.command()
@@ -41,27 +60,47 @@ def train(
         str,
         typer.Option(help="demo, or a file, folder or archive: subtitles, conversations or pairs."),
     ],
-    out: Out,
+    out: Out = None,
     preset: Annotated[str, typer.Option(help=f"One of {', '.join(PRESETS)}.")] = "small",
     encoding: Encoding = "utf-8",
     max_unpacked_mib: MaxUnpacked = MAX_UNPACKED_MIB,
     device: Device = "auto",
     precision: Precision = "auto",
     checkpoint_seconds: CheckpointSeconds = 60.0,
+    text_column: TextColumn = None,
+    prompt_column: PromptColumn = None,
+    reply_column: ReplyColumn = None,
+    conversation_column: ConversationColumn = None,
+    turn_separator: TurnSeparator = None,
+    split_sentences: SplitSentences = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
     **overrides: Any,
 ) -> None:
     """Train the models. The same command resumes an interrupted run."""
-    dialogue.train(
+    check_json_has_dry_run(as_json, dry_run)
+    start = partial(
+        dialogue.train,
         data,
         out,
         preset=preset,
         encoding=encoding,
         max_unpacked_mib=max_unpacked_mib,
+        text_column=text_column,
+        prompt_column=prompt_column,
+        reply_column=reply_column,
+        conversation_column=conversation_column,
+        turn_separator=turn_separator,
+        split_sentences=split_sentences,
         device=device,
         precision=precision,
         checkpoint_seconds=checkpoint_seconds,
         **given(overrides),
     )
+    if dry_run:
+        print_report(start(dry_run=True), as_json)
+    else:
+        start()
 
 
 @app.command()
@@ -150,6 +189,12 @@ def evaluate(
     encoding: Encoding = "utf-8",
     max_unpacked_mib: MaxUnpacked = MAX_UNPACKED_MIB,
     device: Device = "auto",
+    text_column: TextColumn = None,
+    prompt_column: PromptColumn = None,
+    reply_column: ReplyColumn = None,
+    conversation_column: ConversationColumn = None,
+    turn_separator: TurnSeparator = None,
+    split_sentences: SplitSentences = False,
 ) -> None:
     """Show likelihoods, and the diversity and relevance of replies; or handle a rating sheet."""
     if sum(map(bool, (data, write_sheet, score_sheet))) > 1:
@@ -174,15 +219,21 @@ def evaluate(
             radii=radius or None,
             encoding=encoding,
             max_unpacked_mib=max_unpacked_mib,
+            text_column=text_column,
+            prompt_column=prompt_column,
+            reply_column=reply_column,
+            conversation_column=conversation_column,
+            turn_separator=turn_separator,
+            split_sentences=split_sentences,
             **chosen,
         )
     if as_json:
         print_figures(figures, as_json)
     else:
-        _print_report(figures)
+        _print_evaluation(figures)
 
 
-def _print_report(figures: dict[str, Any]) -> None:
+def _print_evaluation(figures: dict[str, Any]) -> None:
     ways = {**figures.pop("decoders", {}), "reference": figures.pop("reference", None)}
     rows = [{"replies": name, **row} for name, row in ways.items() if row]
     shells = figures.pop("shells", None)

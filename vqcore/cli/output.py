@@ -7,6 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from vqcore.text.report import Report, report_lines
+from vqcore.text.report import printable as printable
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -30,9 +33,8 @@ def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
     print_lines(["", *("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)])
 
 
-def printable(text: str) -> str:
-    """With line breaks and control characters spelt out, so that a terminal only shows them."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+def print_report(report: Report, as_json: bool) -> None:
+    print_lines([json.dumps(report, indent=2)] if as_json else report_lines(report))
 
 
 def _cell(value: object) -> str:

@@ -1,6 +1,7 @@
 """`vqcore sentences ...`"""
 
 import re
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,15 +11,19 @@ from vqcore import sentences
 from vqcore.cli.options import (
     CheckpointSeconds,
     Device,
+    DryRun,
     Encoding,
     Input,
     Out,
     Precision,
     Run,
     Split,
+    SplitSentences,
+    TextColumn,
+    check_json_has_dry_run,
     read_input,
 )
-from vqcore.cli.output import Json, print_figures, print_lines
+from vqcore.cli.output import Json, print_figures, print_lines, print_report
 from vqcore.cli.presets import given, with_preset_flags
 from vqcore.errors import UserError
 from vqcore.sentences.settings import PRESETS
@@ -30,27 +35,39 @@ app = typer.Typer(help="Train and use a VQ-VAE of sentences.", no_args_is_help=T
 @with_preset_flags(PRESETS)
 def train(
     data: Annotated[
-        str, typer.Option(help="ptb, or a file, folder or archive with one sentence a line.")
+        str, typer.Option(help="ptb, or a file, folder or archive: text, tables or subtitles.")
     ],
-    out: Out,
+    out: Out = None,
     preset: Annotated[str, typer.Option(help=f"One of {', '.join(PRESETS)}.")] = "small",
     encoding: Encoding = "utf-8",
     device: Device = "auto",
     precision: Precision = "auto",
     checkpoint_seconds: CheckpointSeconds = 60.0,
+    text_column: TextColumn = None,
+    split_sentences: SplitSentences = False,
+    dry_run: DryRun = False,
+    as_json: Json = False,
     **overrides: Any,
 ) -> None:
     """Train a model. The same command resumes an interrupted run."""
-    sentences.train(
+    check_json_has_dry_run(as_json, dry_run)
+    start = partial(
+        sentences.train,
         data,
         out,
         preset=preset,
         encoding=encoding,
+        text_column=text_column,
+        split_sentences=split_sentences,
         device=device,
         precision=precision,
         checkpoint_seconds=checkpoint_seconds,
         **given(overrides),
     )
+    if dry_run:
+        print_report(start(dry_run=True), as_json)
+    else:
+        start()
 
 
 @app.command("eval")
@@ -64,9 +81,18 @@ def evaluate(
     as_json: Json = False,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
+    text_column: TextColumn = None,
+    split_sentences: SplitSentences = False,
 ) -> None:
     """Show perplexities, the likelihood bound and code usage on held-out text."""
-    figures = _load(run, device).evaluate(data, split=split, encoding=encoding, samples=samples)
+    figures = _load(run, device).evaluate(
+        data,
+        split=split,
+        encoding=encoding,
+        samples=samples,
+        text_column=text_column,
+        split_sentences=split_sentences,
+    )
     print_figures(figures, as_json)
 
 

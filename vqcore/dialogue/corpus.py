@@ -11,8 +11,9 @@ from vqcore.dialogue.scan import Chunk, Scan, scan_dataset
 from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError, option
 from vqcore.text.conversations import Dataset
-from vqcore.text.corpus import PARTS
-from vqcore.text.vocabulary import EOS, Vocabulary
+from vqcore.text.report import Report, example_places, make_report
+from vqcore.text.splits import PARTS
+from vqcore.text.vocabulary import EOS, UNK, Vocabulary
 from vqcore.training.folder import RunFolder
 from vqcore.training.progress import Progress
 
@@ -39,11 +40,13 @@ class Corpus:
 
         sizes = np.zeros(_GAP + 1, np.int64)
         self._counts = np.zeros(len(self._words), np.int64)
+        self._counts_in_all_parts = np.zeros_like(self._counts)
         for chunk, fresh in self._chunks():
             parts = self._parts_of(chunk)
             sizes += np.bincount(parts, minlength=len(sizes))
             in_training = _covered(chunk, parts == _TRAIN)[fresh]
             np.add.at(self._counts, chunk.ids[fresh][in_training], 1)
+            np.add.at(self._counts_in_all_parts, chunk.ids[fresh], 1)
         self.sizes = dict(zip(PARTS, sizes.tolist(), strict=False))
         for name, size in self.sizes.items():
             if not size:
@@ -69,10 +72,34 @@ class Corpus:
             **scan.dropped,
         }
 
+    def report(self) -> Report:
+        scan, vocabulary = self._scan, self.vocabulary
+        places = np.array(example_places(self.sizes["train"]))
+        examples = [
+            [
+                " ".join(vocabulary.decode(vocabulary.encode(side.split())))
+                for side in line.split("\t")
+            ]
+            for line in _lines_at(scan, self._parts_of, _TRAIN, places)
+        ]
+        counts = self._counts_in_all_parts[1:]
+        unknown = counts[self._final_ids()[1:] == UNK].sum() / counts.sum()
+        dropped = {**scan.dropped, "between_parts": scan.size - sum(self.sizes.values())}
+        return make_report(
+            scan.files,
+            scan.skipped,
+            self.sizes,
+            self.facts["split"],
+            dropped,
+            len(vocabulary),
+            float(unknown),
+            examples,
+        )
+
     def store(self, folder: RunFolder) -> None:
         for name, lines in self.text_files.items():
             folder.write_lines(name, lines)
-        final_ids = np.array([EOS, *self.vocabulary.encode(self._words[1:])[:-1]], ID)
+        final_ids = self._final_ids()
         with folder.writing(_IDS) as file:
             for chunk, fresh in self._chunks():
                 file.write(final_ids[chunk.ids[fresh]].tobytes())
@@ -82,6 +109,10 @@ class Corpus:
             for chunk in self._scan.chunks():
                 training = chunk.pairs[self._parts_of(chunk) == _TRAIN]
                 file.write(training[list(PAIR.names or ())].astype(PAIR).tobytes())
+
+    def _final_ids(self) -> np.ndarray:
+        """By provisional id."""
+        return np.array([EOS, *self.vocabulary.encode(self._words[1:])[:-1]], ID)
 
     def _chunks(self) -> Iterator[tuple[Chunk, slice]]:
         """With the span of each chunk's ids that the chunk before did not have."""
@@ -129,6 +160,10 @@ def _draw_lines(
 ) -> list[str]:
     """The `size` pairs of a part, or a sample if they are many, in their order and as text."""
     chosen = np.sort(rng.choice(size, min(size, _MAX_HELD_OUT), replace=False))
+    return _lines_at(scan, parts_of, part, chosen)
+
+
+def _lines_at(scan: Scan, parts_of: _PartsOf, part: int, chosen: np.ndarray) -> list[str]:
     words, lines, passed = scan.words(), [], 0
     for chunk in scan.chunks():
         pairs = chunk.pairs[parts_of(chunk) == part]
@@ -143,34 +178,45 @@ def _draw_lines(
 
 def _choose_split(scan: Scan, rng: np.random.Generator, label: str) -> tuple[_PartsOf, str]:
     """With the rule in words."""
-    size = scan.size
-    if "all" not in scan.part_ends:
-        ends, parts = list(scan.part_ends.values()), [PARTS.index(name) for name in scan.part_ends]
-        return _by_position(ends, parts), "as given"
+    ends = list(scan.part_ends.values())
+    parts = [_TRAIN if name == "all" else PARTS.index(name) for name in scan.part_ends]
+    given = _by_position(ends, parts)
+    # The parts that the data lacks are drawn from the training pairs, which were read last.
+    missing = [part for part in (_VALID, _TEST) if part not in parts]
+    if not missing:
+        return given, "as given"
+    shares = "90/5/5" if len(missing) == 2 else f"as given, with 5% of train as {PARTS[missing[0]]}"
+    first_pair, first_film = [0, *ends][-2], [0, *scan.part_films.values()][-2]
+    size, films = scan.size - first_pair, scan.films - first_film
     if size < _MIN_PAIRS:
         raise UserError(
             f"{label} gives {size} pair(s) of sentences, and training needs {_MIN_PAIRS}; plain "
             "text should have a sentence a line, and blank lines only between conversations"
         )
-    if scan.films < _MIN_FILMS:
+    if films < _MIN_FILMS:
         log.warning(
             "%s has %d film(s) or conversation(s), too few to hold out whole ones: "
             "splitting it into contiguous blocks",
             label,
-            scan.films,
+            films,
         )
         # The pair in a gap shares a sentence with the blocks on both sides.
         held_out = max(1, round(size / 20))
-        ends = np.cumsum([size - 2 * held_out - 2, 1, held_out, 1, held_out]).tolist()
-        return _by_position(ends, [_TRAIN, _GAP, _VALID, _GAP, _TEST]), "90/5/5, contiguous blocks"
+        blocks = [scan.size - len(missing) * (held_out + 1), *[1, held_out] * len(missing)]
+        parts += [each for part in missing for each in (_GAP, part)]
+        return _by_position(
+            ends[:-1] + np.cumsum(blocks).tolist(), parts
+        ), f"{shares}, contiguous blocks"
 
-    shuffle, held_out = Shuffle(scan.films, rng), round(scan.films / 20)
+    shuffle, held_out = Shuffle(films, rng), round(films / 20)
 
     def by_film(chunk: Chunk) -> np.ndarray:
-        place = shuffle(chunk.pairs["film"])
-        return np.select([place < held_out, place < 2 * held_out], [_TEST, _VALID], _TRAIN)
+        place = shuffle(chunk.pairs["film"] - first_film)
+        drawn = [place < (number + 1) * held_out for number in range(len(missing))]
+        is_given = chunk.pairs["film"] < first_film
+        return np.where(is_given, given(chunk), np.select(drawn, missing[::-1], _TRAIN))
 
-    return by_film, "90/5/5, whole films drawn with the run's seed"
+    return by_film, f"{shares}, whole films drawn with the run's seed"
 
 
 def _by_position(ends: list[int], parts: list[int]) -> _PartsOf:

@@ -19,7 +19,10 @@ from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError, option
 from vqcore.ops.arguments import any_integer_argument
 from vqcore.text.batching import Sequences
+from vqcore.text.choices import NO_CHOICES, Choices
 from vqcore.text.conversations import MAX_UNPACKED_MIB, open_dataset
+from vqcore.text.readers import Data, label_of
+from vqcore.text.splits import missing_part
 from vqcore.text.tokenizer import split_tokenized
 from vqcore.text.utterances import detokenize, split_utterance
 from vqcore.text.vocabulary import Vocabulary
@@ -83,7 +86,7 @@ class DialogueRun:
 
     def evaluate(
         self,
-        data: str | Path | None = None,
+        data: Data | None = None,
         *,
         split: str = "test",
         pairs: int = 5000,
@@ -93,6 +96,12 @@ class DialogueRun:
         seed: int = 0,
         encoding: str = "utf-8",
         max_unpacked_mib: int = MAX_UNPACKED_MIB,
+        text_column: str | int | None = None,
+        prompt_column: str | int | None = None,
+        reply_column: str | int | None = None,
+        conversation_column: str | int | None = None,
+        turn_separator: str | None = None,
+        split_sentences: bool = False,
     ) -> dict[str, Any]:
         """Figures for the run's held-out `split`, or for `data`: its `split`, if it comes split.
 
@@ -105,7 +114,15 @@ class DialogueRun:
         for radius in radii or ():
             Decoding(radius=radius)  # refuses a bad one before the long work
         evaluator = self._evaluator(seed)
-        lines = self._held_out(split, evaluator.seed, data, encoding, max_unpacked_mib)
+        choices = Choices(
+            text_column,
+            prompt_column,
+            reply_column,
+            conversation_column,
+            turn_separator,
+            split_sentences,
+        )
+        lines = self._held_out(split, evaluator.seed, data, encoding, max_unpacked_mib, choices)
         if not isinstance(prompts, Iterable):
             _check_counts(prompts=prompts)
             sides = [line.split("\t") for line in lines[:prompts]]
@@ -158,22 +175,26 @@ class DialogueRun:
         self,
         split: str,
         seed: int,
-        data: str | Path | None = None,
+        data: Data | None = None,
         encoding: str = "utf-8",
         max_unpacked_mib: int = MAX_UNPACKED_MIB,
+        choices: Choices = NO_CHOICES,
     ) -> list[str]:
         """Pairs as tokens with a tab between, shuffled."""
         check_choice("split", split, tuple(HELD_OUT_FILES))
         rng = np.random.default_rng(seed)
         if data is None:
+            choices.refuse(f"goes with {option('data')}")
             lines = self._folder.read_lines(HELD_OUT_FILES[split], self._config)
         else:
-            with open_dataset(data, encoding, max_unpacked_mib) as dataset:
+            with open_dataset(data, encoding, max_unpacked_mib, choices) as dataset:
                 files = [file for file in dataset.files if file.part in (split, "all")]
+                if not files:
+                    raise missing_part(label_of(data), split)
                 dataset = replace(dataset, files=files)
                 lines = read_held_out(dataset, self._settings, rng, self._progress)
             if not lines:
-                raise UserError(f"{data} has no pair of sentences to evaluate")
+                raise UserError(f"{label_of(data)} has no pair of sentences to evaluate")
         return [lines[index] for index in rng.permutation(len(lines))]
 
     def _encode(self, prompts: Iterable[str]) -> list[list[int]]:

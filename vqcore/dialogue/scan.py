@@ -17,6 +17,7 @@ from vqcore.dialogue.pairs import ID, PAIR
 from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError
 from vqcore.text.conversations import Dataset, DialogueFile
+from vqcore.text.report import Notes, log_notes, some_of
 from vqcore.text.utterances import split_utterance
 from vqcore.text.vocabulary import EOS
 from vqcore.training.progress import Progress
@@ -44,7 +45,10 @@ class Scan:
         self._word_ids: dict[str, int] = defaultdict(count(EOS + 1).__next__)
         self.films = 0
         self.part_ends: dict[str, int] = {}  # in pairs
+        self.part_films: dict[str, int] = {}  # likewise, in films
         self.dropped = Counter(broken_files=0, repeated_films=0, too_long=0)
+        self.files: list[Notes] = []  # those that were read
+        self.skipped: list[str] = []
 
     @property
     def size(self) -> int:
@@ -57,10 +61,11 @@ class Scan:
     def read(self, dataset: Dataset, progress: Progress) -> None:
         for broken in dataset.broken_zips:
             self._skip(broken)
+        self.skipped += dataset.skipped_files
         known_films = set()
         # Held-out films first, so that one which is in two parts leaves the training part.
         files = sorted(dataset.files, key=lambda file: (file.part == "train", file.part))
-        part_sizes = Counter(file.part for file in files)
+        unbroken = Counter(file.part for file in files)
         for file in progress.track("reading", files):
             if file.film in known_films:
                 self.dropped["repeated_films"] += 1
@@ -68,13 +73,16 @@ class Scan:
                 try:
                     self._read_file(file, progress)
                 except UserError as error:
-                    if part_sizes[file.part] == 1:
+                    unbroken[file.part] -= 1
+                    if not unbroken[file.part]:
                         raise
                     self._skip(error)
+                    self.skipped.append(file.label)
                 else:
+                    self.files.append(file.notes)
                     if file.film and self._settings.deduplicate:
                         known_films.add(file.film)
-            self.part_ends[file.part] = self.size
+            self.part_ends[file.part], self.part_films[file.part] = self.size, self.films
 
     def chunks(self) -> Iterator[Chunk]:
         """Read in pieces, since the pages of a memory map would count as memory in use."""
@@ -117,11 +125,12 @@ class Scan:
 
     def _add(self, film: "_Film", tokens: list[str]) -> None:
         if not tokens:  # a sound: its neighbours do answer each other
+            self.dropped["no_words"] += 1
             return
         film.fingerprint.add(tokens)
         if len(tokens) > self._settings.max_length:
             self.dropped["too_long"] += 1
-            film.prompt = b""
+            self._drop_prompt(film)
             return
         ids = struct.pack(f"<{len(tokens) + 1}i", *map(self._word_ids.__getitem__, tokens), EOS)
         if film.prompt:
@@ -134,8 +143,16 @@ class Scan:
             film.pairs += 1
         film.prompt, film.prompt_is_written = ids, bool(film.prompt)
 
+    def _drop_prompt(self, film: "_Film") -> None:
+        if film.prompt and not film.prompt_is_written:
+            self.dropped["unpaired"] += 1
+        film.prompt = b""
+
     def _end(self, film: "_Film | None") -> None:
-        if film is None or not film.pairs:
+        if film is None:
+            return
+        self._drop_prompt(film)
+        if not film.pairs:
             return
         # One exchange that comes twice is just a common one.
         if film.pairs == 1 or not self._settings.deduplicate or self._seen.add(film.fingerprint):
@@ -165,11 +182,12 @@ def scan_dataset(dataset: Dataset, settings: Settings, progress: Progress) -> It
         scan = Scan(ids, pairs, seen, settings)
         scan.read(dataset, progress)
         for number, what in (
-            (dataset.skipped, "file(s) of other kinds"),
+            (dataset.skipped, f"file(s) of other kinds: {some_of(dataset.skipped_files)}"),
             (scan.dropped["broken_files"], "broken file(s)"),
             (scan.dropped["repeated_films"], "film(s) or conversation(s) that came before"),
             (scan.dropped["too_long"], f"sentence(s) of over {settings.max_length} tokens"),
         ):
             if number:
                 log.warning("left out %d %s", number, what)
+        scan.dropped.update(log_notes(scan.files))
         yield scan

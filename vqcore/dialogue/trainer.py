@@ -1,10 +1,11 @@
 """From a corpus to a finished run folder."""
 
-import os
-from contextlib import ExitStack
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import torch
 
@@ -22,9 +23,14 @@ from vqcore.dialogue.run import KIND, DialogueRun, load
 from vqcore.dialogue.scan import scan_dataset
 from vqcore.dialogue.settings import PRESETS, Settings
 from vqcore.dialogue.stages import Workspace, build_stages
+from vqcore.errors import UserError, option
+from vqcore.text import first_rules
+from vqcore.text.choices import Choices
 from vqcore.text.conversations import MAX_UNPACKED_MIB, Dataset, open_dataset
+from vqcore.text.readers import Data, is_path, label_of
+from vqcore.text.report import Report, report_lines
 from vqcore.text.vocabulary import Vocabulary
-from vqcore.training.folder import CONFIG, RunConfig, RunFolder, checksum
+from vqcore.training.folder import CHECKPOINT, CONFIG, RunConfig, RunFolder, checksum
 from vqcore.training.loop import LoopOptions, Trainer
 from vqcore.training.parallel import finish_run
 from vqcore.training.progress import Progress
@@ -33,38 +39,69 @@ from vqcore.training.settings import check_choice
 _VALIDATION_PAIRS = 10_000  # at most, after each epoch
 
 
+@overload
 def train(
-    data: str | Path,
-    out: str | Path,
+    data: Data, out: str | Path | None, *, dry_run: Literal[False] = False, **options: Any
+) -> DialogueRun: ...
+@overload
+def train(
+    data: Data, out: str | Path | None = None, *, dry_run: Literal[True], **options: Any
+) -> Report: ...
+def train(
+    data: Data,
+    out: str | Path | None = None,
     *,
     preset: str = "small",
     encoding: str = "utf-8",
     max_unpacked_mib: int = MAX_UNPACKED_MIB,
+    text_column: str | int | None = None,
+    prompt_column: str | int | None = None,
+    reply_column: str | int | None = None,
+    conversation_column: str | int | None = None,
+    turn_separator: str | None = None,
+    split_sentences: bool = False,
+    dry_run: bool = False,
     device: str = "auto",
     precision: str = "auto",
     checkpoint_seconds: float = 60.0,
     progress: bool = True,
     **overrides: Any,
-) -> DialogueRun:
+) -> DialogueRun | Report:
     """Train in the folder `out`, or resume there, and return the finished run.
 
-    `data` is "demo", or a file, folder or archive of subtitles, conversations or pairs.
+    `data` is "demo"; a file, folder or archive of subtitles, conversations or pairs; or a list of
+    pairs. With `dry_run`, nothing is trained or written, and the result says what was read.
     `overrides` set fields of the preset, such as `model="lv"` or `free_bits=8`.
     """
     check_choice("preset", preset, tuple(PRESETS))
     settings = replace(PRESETS[preset], **overrides)
     options = LoopOptions.choose(settings, device, precision, checkpoint_seconds)
     ranks = options.ranks
-    folder, display = RunFolder(out), Progress(progress and ranks.rank == 0)
+    display = Progress(progress and ranks.rank == 0)
+    choices, label = (
+        Choices(
+            text_column,
+            prompt_column,
+            reply_column,
+            conversation_column,
+            turn_separator,
+            split_sentences,
+        ),
+        label_of(data),
+    )
+    opened = partial(open_dataset, data, encoding, max_unpacked_mib, choices)
+    if dry_run:
+        with opened() as dataset, scan_dataset(dataset, settings, display) as scan:
+            return Corpus(scan, settings, label).report()
+    folder = RunFolder.required(out)
     ranks.require_same({"the settings": settings})
 
     with ExitStack() as claimed:
         with ranks.together():
             if ranks.rank == 0:
-                if data != "demo":
-                    folder.check_outside(Path(data))
-                with open_dataset(data, encoding, max_unpacked_mib) as dataset:
-                    _claim_and_store(folder, dataset, os.fspath(data), settings, display, claimed)
+                if is_path(data) and data != "demo":
+                    folder.check_outside(Path(label))
+                _claim_and_store(folder, opened, label, choices, settings, display, claimed)
         if folder.finished:
             display.say(f"{out} is already trained")
         else:
@@ -72,30 +109,52 @@ def train(
                 _fit(folder, options, display)
         for name in TRAINING_FILES:
             (folder.path / name).unlink(missing_ok=True)
-    return load(out, device=device)
+    return load(folder.path, device=device)
 
 
 def _claim_and_store(
     folder: RunFolder,
-    dataset: Dataset,
+    opened: Callable[[bool], AbstractContextManager[Dataset]],
     source: str,
+    choices: Choices,
     settings: Settings,
     progress: Progress,
     claimed: ExitStack,
 ) -> None:
-    facts = {"source": source, "sha256": dataset.sha256}
-    config = RunConfig(KIND, settings, facts, {})
-    folder.check_free_for(config)
-    if folder.finished or is_stored(folder):
-        claimed.enter_context(folder.claim(config))
-        return
-    # Read before the folder is made, so that bad data leaves nothing behind.
-    with scan_dataset(dataset, settings, progress) as scan:
-        corpus = Corpus(scan, settings, source)
+    by_first_rules = not choices.given and first_rules.made_run(folder.path / CONFIG)
+    with ExitStack() as reading:
+        dataset = reading.enter_context(opened(by_first_rules))
+        config = RunConfig(KIND, settings, {"sha256": dataset.sha256}, {})
+        folder.check_free_for(config)
+        if folder.finished or is_stored(folder):
+            claimed.enter_context(folder.claim(config))
+            return
+        if by_first_rules:  # it has stored no pairs, so its data is read as a new run's is
+            dataset = reading.enter_context(opened(False))
+        # Read before the folder is made, so that bad data leaves nothing behind.
+        corpus = Corpus(
+            reading.enter_context(scan_dataset(dataset, settings, progress)), settings, source
+        )
+        for line in report_lines(corpus.report()):
+            progress.say(line)
+        facts = {"source": source, "sha256": dataset.sha256, first_rules.READING: choices.given}
         checksums = {name: checksum(text) for name, text in corpus.text_files.items()}
-        config = RunConfig(KIND, settings, facts | corpus.facts, checksums)
-        claimed.enter_context(folder.claim(config))
+        fresh = RunConfig(KIND, settings, facts | corpus.facts, checksums)
+        claimed.enter_context(folder.claim(config if by_first_rules else fresh))
+        _match_config(folder, fresh)
         corpus.store(folder)
+
+
+def _match_config(folder: RunFolder, fresh: RunConfig) -> None:
+    """The same files may give other pairs than they did to the vqcore that began the run."""
+    stored = folder.read_config(KIND, Settings)
+    if (stored.checksums, stored.data.get("pairs")) != (fresh.checksums, fresh.data["pairs"]):
+        if (folder.path / CHECKPOINT).exists():
+            raise UserError(
+                f"{folder.path} has lost its training pairs, and its data now gives other ones: "
+                f"choose another {option('out')}"
+            )
+        folder.write_config(fresh)
 
 
 def _fit(folder: RunFolder, options: LoopOptions, progress: Progress) -> None:

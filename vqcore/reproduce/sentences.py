@@ -18,7 +18,8 @@ from vqcore.reproduce.sentence_report import write_report
 from vqcore.sentences.run import TEST_FILE
 from vqcore.sentences.settings import PRESETS
 from vqcore.sentences.trainer import Job
-from vqcore.training.folder import RunFolder
+from vqcore.text import first_rules
+from vqcore.training.folder import CONFIG, RunFolder
 from vqcore.training.loop import LoopOptions
 from vqcore.training.progress import Progress
 from vqcore.training.settings import check_choice
@@ -45,6 +46,8 @@ def reproduce(
     # All settings first, so that a bad one does not show only after hours.
     settings = [replace(PRESETS[preset], **overrides | e.overrides) for e in chosen]
     progress = Progress()
+    # The runs share their pretraining, so all must read the data as the first one did.
+    by_first_rules = any(map(first_rules.made_run, out.rglob(CONFIG)))
     for number, (experiment, own) in enumerate(zip(chosen, settings, strict=True), 1):
         progress.say(f"\n{experiment.name} ({number} of {len(chosen)})")
         options = LoopOptions.choose(own, device, "auto", _CHECKPOINT_SECONDS)
@@ -52,7 +55,8 @@ def reproduce(
             raise UserError(
                 f"start this without torchrun; {option('only')} spreads it over processes"
             )
-        _run(experiment, out, Job(data, "utf-8", own, options, progress))
+        job = Job(data, "utf-8", own, options, progress, by_first_rules=by_first_rules)
+        _run(experiment, out, job)
 
     folders = {e.name: RunFolder(out / e.name) for e in plan if (out / e.name / _RESULT).exists()}
     return write_report({name: _read_result(folder) for name, folder in folders.items()}, out)

@@ -16,7 +16,10 @@ from vqcore.sentences.evaluation import evaluate
 from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE, inference_batches
 from vqcore.sentences.settings import Settings
 from vqcore.text.batching import Sequences
+from vqcore.text.choices import Choices
 from vqcore.text.corpus import read_parts, report_too_long, within_limit
+from vqcore.text.readers import Data, label_of
+from vqcore.text.splits import missing_part
 from vqcore.text.tokenizer import looks_tokenized, split_raw, split_to_match, split_tokenized
 from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.device import pick_device
@@ -102,11 +105,13 @@ class SentenceRun:
 
     def evaluate(
         self,
-        data: str | Path | None = None,
+        data: Data | None = None,
         *,
         split: str = "test",
         encoding: str = "utf-8",
         samples: int = 0,
+        text_column: str | int | None = None,
+        split_sentences: bool = False,
     ) -> dict[str, Any]:
         """Figures for the run's held-out `split`, or for `data`: its `split`, if it comes split.
 
@@ -115,22 +120,25 @@ class SentenceRun:
         if not 0 <= any_integer_argument(samples, "samples") <= MAX_SAMPLES:
             raise UserError(f"{option('samples')} must be from 0 to {MAX_SAMPLES}, got {samples}")
         check_choice("split", split, ("test", "valid"))
+        choices = Choices(text_column, split_sentences=split_sentences)
         if data is None:
+            choices.refuse(f"goes with {option('data')}")
             name = TEST_FILE if split == "test" else VALID_FILE
             lines = self._folder.read_lines(name, self._config)
         else:
-            lines = self._read(data, split, encoding)
+            lines = self._read(data, split, encoding, choices)
         ids = Sequences.from_lists(self._vocabulary.encode(line.split()) for line in lines)
         return evaluate(self._model, ids, self._progress, samples)
 
-    def _read(self, data: str | Path, split: str, encoding: str) -> list[str]:
-        parts = read_parts(data, encoding)
-        lines = parts["all" if "all" in parts else split]
+    def _read(self, data: Data, split: str, encoding: str, choices: Choices) -> list[str]:
+        parts = read_parts(data, encoding, choices)
+        if (lines := parts.get("all", parts.get(split))) is None:
+            raise missing_part(label_of(data), split)
         as_is = self._tokenized and looks_tokenized(lines)
         limit = self._settings.max_length
         kept = within_limit(lines, split_tokenized if as_is else self._split, limit)
         if not kept:
-            raise UserError(f"{data} has no sentence of up to {limit} tokens to evaluate")
+            raise UserError(f"{label_of(data)} has no sentence of up to {limit} tokens to evaluate")
         report_too_long(len(lines) - len(kept), len(lines), limit, "left out")
         return kept
 

@@ -1,11 +1,12 @@
 """From a corpus to a finished run folder."""
 
-import os
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import torch
@@ -15,48 +16,76 @@ from vqcore.sentences.model import SentenceVQVAE
 from vqcore.sentences.run import KIND, TEST_FILE, VALID_FILE, VOCABULARY_FILE, SentenceRun, load
 from vqcore.sentences.settings import PRESETS, Settings
 from vqcore.sentences.stages import Workspace, build_stages
+from vqcore.text import first_rules
 from vqcore.text.batching import Sequences
+from vqcore.text.choices import NO_CHOICES, Choices
 from vqcore.text.corpus import Corpus, load_corpus
-from vqcore.text.vocabulary import Vocabulary
-from vqcore.training.folder import RunConfig, RunFolder, checksum
+from vqcore.text.readers import Data, is_path, label_of
+from vqcore.text.report import Report, example_places, make_report, report_lines
+from vqcore.text.vocabulary import UNK, Vocabulary
+from vqcore.training.folder import CONFIG, RunConfig, RunFolder, checksum
 from vqcore.training.loop import LoopOptions, Record, Trainer
 from vqcore.training.parallel import finish_run
 from vqcore.training.progress import Progress
 from vqcore.training.settings import check_choice
 
+log = logging.getLogger(__name__)
 
+
+@overload
 def train(
-    data: str | Path,
-    out: str | Path,
+    data: Data, out: str | Path | None, *, dry_run: Literal[False] = False, **options: Any
+) -> SentenceRun: ...
+@overload
+def train(
+    data: Data, out: str | Path | None = None, *, dry_run: Literal[True], **options: Any
+) -> Report: ...
+def train(
+    data: Data,
+    out: str | Path | None = None,
     *,
     preset: str = "small",
     encoding: str = "utf-8",
+    text_column: str | int | None = None,
+    split_sentences: bool = False,
+    dry_run: bool = False,
     device: str = "auto",
     precision: str = "auto",
     checkpoint_seconds: float = 60.0,
     progress: bool = True,
     **overrides: Any,
-) -> SentenceRun:
+) -> SentenceRun | Report:
     """Train in the folder `out`, or resume there, and return the finished run.
 
-    `data` is "ptb", or a file, folder or archive with one sentence a line. `overrides` set fields
-    of the preset, such as `method="vq"` or `codebook_size=64`.
+    `data` is "ptb"; a file, folder or archive of text, tables or subtitles; or a list of strings.
+    With `dry_run`, nothing is trained or written, and the result says what was read.
+    `overrides` set fields of the preset, such as `method="vq"` or `codebook_size=64`.
     """
     check_choice("preset", preset, tuple(PRESETS))
     settings = replace(PRESETS[preset], **overrides)
     options = LoopOptions.choose(settings, device, precision, checkpoint_seconds)
     display = Progress(progress and options.ranks.rank == 0)
-    train_in(out, Job(data, encoding, settings, options, display), fit)
-    return load(out, device=device)
+    choices = Choices(text_column, split_sentences=split_sentences)
+    job = Job(data, encoding, settings, options, display, choices)
+    if dry_run:
+        corpus, vocabulary = _read(job)
+        if shortage := _shortage_of_vectors(corpus, settings):
+            log.warning("training would stop: %s", shortage)
+        return _report(corpus, vocabulary)
+    folder = RunFolder.required(out)
+    train_in(folder.path, job, fit)
+    return load(folder.path, device=device)
 
 
 @dataclass(frozen=True)
 class Job:
-    data: str | Path
+    data: Data
     encoding: str
     settings: Settings
     options: LoopOptions
     progress: Progress
+    choices: Choices = NO_CHOICES
+    by_first_rules: bool = False
 
 
 def train_in(
@@ -67,27 +96,23 @@ def train_in(
     folder = RunFolder(out)
 
     with ranks.together():
-        if data != "ptb":
-            folder.check_outside(Path(data))
-        corpus = load_corpus(
-            data,
-            encoding=job.encoding,
-            text=settings.text,
-            max_length=settings.max_length,
-            max_sentences=settings.max_sentences,
-            seed=settings.seed,
-        )
-    _check_enough_vectors(corpus, settings)
-    vocabulary = Vocabulary.build(
-        map(str.split, corpus.parts["train"]), settings.vocabulary_size, settings.min_count
-    )
+        if is_path(data) and data != "ptb":
+            folder.check_outside(Path(label_of(data)))
+        if not job.choices.given and first_rules.made_run(folder.path / CONFIG):
+            job = replace(job, by_first_rules=True)
+        corpus, vocabulary = _read(job)
+    if not folder.finished:
+        for line in report_lines(_report(corpus, vocabulary)):
+            job.progress.say(line)
+    if shortage := _shortage_of_vectors(corpus, settings):
+        raise UserError(shortage)
     files = {
         VOCABULARY_FILE: vocabulary.words,
         VALID_FILE: corpus.parts["valid"],
         TEST_FILE: corpus.parts["test"],
     }
     checksums = {name: checksum(lines) for name, lines in files.items()}
-    config = RunConfig(kind, settings, _describe(data, corpus), checksums)
+    config = RunConfig(kind, settings, _describe(job, corpus), checksums)
 
     with ExitStack() as claimed:
         with ranks.together():
@@ -106,19 +131,60 @@ def train_in(
                 fit(workspace, Trainer(workspace.model, folder, options, job.progress))
 
 
-def _check_enough_vectors(corpus: Corpus, settings: Settings) -> None:
+def _read(job: Job) -> tuple[Corpus, Vocabulary]:
+    settings = job.settings
+    corpus = load_corpus(
+        job.data,
+        encoding=job.encoding,
+        text=settings.text,
+        max_length=settings.max_length,
+        max_sentences=settings.max_sentences,
+        seed=settings.seed,
+        choices=job.choices,
+        by_first_rules=job.by_first_rules,
+    )
+    words = map(str.split, corpus.parts["train"])
+    return corpus, Vocabulary.build(words, settings.vocabulary_size, settings.min_count)
+
+
+def _report(corpus: Corpus, vocabulary: Vocabulary) -> Report:
+    tokens = unknown = 0
+    for sentence in chain.from_iterable(corpus.parts.values()):
+        ids = vocabulary.encode(sentence.split())
+        tokens, unknown = tokens + len(ids) - 1, unknown + ids.count(UNK)
+    training = corpus.parts["train"]
+    examples = [
+        " ".join(vocabulary.decode(vocabulary.encode(training[place].split())))
+        for place in example_places(len(training))
+    ]
+    sizes = {name: len(part) for name, part in corpus.parts.items()}
+    return make_report(
+        corpus.files,
+        corpus.skipped,
+        sizes,
+        corpus.split_rule,
+        corpus.dropped,
+        len(vocabulary),
+        unknown / tokens,
+        examples,
+    )
+
+
+def _shortage_of_vectors(corpus: Corpus, settings: Settings) -> str | None:
     lengths = (len(sentence.split()) + 1 for sentence in corpus.parts["train"])
     vectors = sum(-(-length // settings.compression) for length in lengths)
-    if vectors < settings.codebook_size:
-        raise UserError(
-            f"the training text gives {vectors} vectors, fewer than the {settings.codebook_size} "
-            f"codes: add text or lower {option('codebook_size')}"
-        )
+    if vectors >= settings.codebook_size:
+        return None
+    return (
+        f"the training text gives {vectors} vectors, fewer than the {settings.codebook_size} "
+        f"codes: add text or lower {option('codebook_size')}"
+    )
 
 
-def _describe(data: str | Path, corpus: Corpus) -> dict[str, Any]:
+def _describe(job: Job, corpus: Corpus) -> dict[str, Any]:
     return {
-        "source": os.fspath(data),
+        "source": label_of(job.data),
+        **({} if job.by_first_rules else {first_rules.READING: job.choices.given}),
         "sha256": corpus.digest(),
         "tokenized": corpus.tokenized,
         "split": corpus.split_rule,

@@ -2,22 +2,31 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import re
+import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from tempfile import TemporaryFile
+from typing import IO, Any, TypeVar
 
 from vqcore.errors import UserError, option
 
-MAX_TEXT_BYTES = 1 << 30
+Item = TypeVar("Item")
 
+MAX_TEXT_BYTES = 1 << 30
+MAX_LINE = 1 << 20  # characters in a line or a record
+MAX_PARSED_WHOLE = 32 << 20  # a film, whose subtitles are under 2 MiB, or a JSON object
+
+_LOOK_AHEAD = 100
 _DECOMPRESSORS: dict[str, Callable[..., Any]] = {
     ".gz": gzip.open,
     ".xz": lzma.open,
@@ -46,6 +55,7 @@ class Source:
     member: PurePosixPath | None  # its path in the folder or archive; None if given by itself
     open: Callable[[], Any]
     in_archive: bool = False
+    is_unpacked: bool = False  # `open` gives the content, whatever the name says
 
     @property
     def is_packed(self) -> bool:
@@ -61,7 +71,39 @@ class Source:
     def unpacked(self) -> Iterator[IO[bytes]]:
         decompress = _DECOMPRESSORS.get(PurePosixPath(self.label).suffix.lower())
         with _unpacking(self.label), self.open() as stream:
-            yield decompress(stream) if decompress else stream
+            yield decompress(stream) if decompress and not self.is_unpacked else stream
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """What is packed is copied to a temporary file, in which seeking is cheap."""
+        with self.unpacked() as stream:
+            if not self.is_packed:
+                yield stream
+                return
+            with TemporaryFile() as copy:
+                shutil.copyfileobj(stream, copy)
+                copy.seek(0)
+                yield copy
+
+    @contextmanager
+    def text(self, encoding: str) -> Iterator[IO[str]]:
+        with self.unpacked() as stream:
+            try:
+                yield io.TextIOWrapper(stream, encoding)
+            except UnicodeError:
+                raise not_text(self.label, encoding) from None
+
+    def lines(self, encoding: str) -> Iterator[tuple[int, str]]:
+        """One at a time, each with its number."""
+        with self.text(encoding) as text:
+            for number, line in enumerate(iter(partial(text.readline, MAX_LINE), ""), 1):
+                if "\0" in line:
+                    raise not_text(self.label, encoding)
+                if len(line) == MAX_LINE:
+                    raise UserError(
+                        f"{self.label}, line {number}: over the limit of {MAX_LINE:,} characters"
+                    )
+                yield number, line.lstrip("\ufeff").rstrip("\n")
 
     def read(self, limit: int = MAX_TEXT_BYTES) -> bytes:
         with self.unpacked() as stream:
@@ -111,13 +153,27 @@ def open_sources(path: Path, tar_limit: int | None = None) -> Iterator[list[Sour
             tarred = tarfile.open(path)  # noqa: SIM115
         with tarred:
             yield _members(path, _tar_openers(tarred, path, tar_limit or MAX_TEXT_BYTES))
-    else:
-        yield [_single(path)]
+    elif path.is_file():
+        yield [single_source(path)]
+    else:  # a pipe, which can be read only once
+        content = single_source(path).read()
+        yield [Source(str(path), None, partial(io.BytesIO, content), is_unpacked=True)]
+
+
+def single_source(path: Path) -> Source:
+    return Source(str(path), None, partial(path.open, "rb"))
+
+
+def look_ahead(items: Iterable[Item]) -> tuple[list[Item], Iterator[Item]]:
+    """The first few, by which to judge a file, and then all of them."""
+    rest = iter(items)
+    head = list(islice(rest, _LOOK_AHEAD))
+    return head, chain(head, rest)
 
 
 def read_file_lines(path: Path, encoding: str) -> list[str]:
     """Every line of one file, which may be compressed."""
-    return decode_lines(_single(path).read(), str(path), encoding)
+    return decode_lines(single_source(path).read(), str(path), encoding)
 
 
 def read_limited(stream: IO[bytes], label: str, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -150,10 +206,6 @@ def not_text(label: str, encoding: str) -> UserError:
         f"{label} is not {encoding} text: it is a binary file, or it needs {option('encoding')} "
         "(such as cp1252 or utf-16)"
     )
-
-
-def _single(path: Path) -> Source:
-    return Source(str(path), None, partial(path.open, "rb"))
 
 
 def _members(

@@ -42,6 +42,11 @@ def split_utterance(line: str) -> list[str]:
     return split_raw(_PARTED_WORD.sub(r"\1", line))
 
 
+def without_markup(line: str) -> str:
+    """What is said in a line of subtitles, as it is written."""
+    return " ".join(_LEAD_IN.sub("", _NOT_SPEECH.sub(" ", line), count=1).split())
+
+
 def detokenize(tokens: Sequence[str]) -> str:
     """i do n't know , do you ? -> I don't know, do you?"""
     text = []

@@ -44,6 +44,12 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
 
+    @classmethod
+    def required(cls, out: str | Path | None) -> "RunFolder":
+        if out is None:
+            raise UserError(f"give {option('out')}, the run folder, or {option('dry_run')}")
+        return cls(out)
+
     @property
     def finished(self) -> bool:
         return (self.path / WEIGHTS).exists()
@@ -60,9 +66,12 @@ class RunFolder:
         with lock:
             self.check_free_for(config)
             if not (self.path / CONFIG).exists():
-                stored = {"format_version": FORMAT_VERSION, **asdict(config)}
-                self.write(CONFIG, json.dumps(stored, indent=2).encode() + b"\n")
+                self.write_config(config)
             yield
+
+    def write_config(self, config: RunConfig) -> None:
+        stored = {"format_version": FORMAT_VERSION, **asdict(config)}
+        self.write(CONFIG, json.dumps(stored, indent=2).encode() + b"\n")
 
     def read_config(self, kind: str, settings_type: type) -> RunConfig:
         if not (self.path / CONFIG).is_file():

@@ -4,6 +4,7 @@ import json
 import shutil
 import tracemalloc
 
+import numpy as np
 import pytest
 from data_files import (
     PAIRS,
@@ -47,6 +48,7 @@ PAIR_FILES = {
     "named.csv": table([("Prompt", "Reply"), *PAIRS]),
     "headless.csv": table(PAIRS, ";"),
     "records.json": json.dumps(RECORDS),
+    "answers.jsonl": json_lines({"question": p, "answer": [r, "Or not."]} for p, r in PAIRS),
     "lists.json": json.dumps(PAIRS),
     "records.parquet": RECORDS,
     "two-lines.tsv": table(
@@ -71,6 +73,8 @@ CHAT_FILES = {
     "messages.parquet": [{"messages": messages(chat)} for chat in CHATS],
     "as-json.csv": table([("messages",), *((json.dumps(messages(chat)),) for chat in CHATS)]),
     "as-python.csv": table([("id", "dialog"), *((1, repr(chat)) for chat in CHATS)]),
+    "as-numpy.csv": table([("dialog",), *((str(np.array(chat)),) for chat in CHATS)]),
+    "numpy-messages.csv": table([("chat",), *((str(np.array(messages(c))),) for c in CHATS)]),
     "speakers.csv": table(turn_rows("Conversation ID", "Speaker", "Text")),
     "script.tsv": table(turn_rows("scene", "character", "dialogue"), "\t"),
     "roles.txt": "\n\n".join(

@@ -36,6 +36,7 @@ FILES = {
     "one-column.csv": table([("Sentence",), *zip(TEXTS)]),
     "unquoted.csv": "\n".join(["text", *TEXTS]),
     "lines.csv": "\n".join(TEXTS),
+    "quoted.csv": table(zip(TEXTS)),
     "headless.csv": table(ROWS),
     "labelled.tsv": table([("sentence", "label"), *(row[1:] for row in ROWS)], "\t"),
     "headless.tsv": "".join(f"{text}\tcomment\n" for text in TEXTS),
@@ -44,6 +45,7 @@ FILES = {
     + "```",
     "records.jsonl": json_lines(RECORDS),
     "records.json": json.dumps(RECORDS, indent=2),
+    "chat.jsonl": json_lines([{"messages": [{"role": "user", "content": t} for t in TEXTS]}]),
     "strings.json": json.dumps(TEXTS),
     "lines.json": json_lines(RECORDS),
     "wrapped.json": json.dumps({"version": 2, "tags": ["a"], "data": RECORDS}),
@@ -62,6 +64,12 @@ def test_a_file_gives_its_text_however_it_is_saved_or_packed(tmp_path, name):
     content = parquet(FILES[name]) if name.endswith(".parquet") else FILES[name]
     for data in every_packing(tmp_path, name, content):
         assert read_sentences(data) == TEXTS, data
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_plain_lines_under_a_tables_name_keep_their_quotes(tmp_path, name):
+    lines = ['"Go on."', *TEXTS, '"Never', 'again."']
+    assert read_sentences(write(tmp_path, {name: "\n".join(lines)})) == lines
 
 
 def test_opus_gives_the_sentences_that_dialogue_reads_and_one_upload_of_a_film(tmp_path):

@@ -1,7 +1,7 @@
 """`vqcore dialogue ...`"""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -79,7 +79,7 @@ def train(
 ) -> None:
     """Train the models. The same command resumes an interrupted run."""
     check_json_has_dry_run(as_json, dry_run)
-    start = partial(
+    start: Callable[..., Any] = partial(
         dialogue.train,
         data,
         out,

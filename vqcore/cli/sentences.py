@@ -1,6 +1,7 @@
 """`vqcore sentences ...`"""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -51,7 +52,7 @@ def train(
 ) -> None:
     """Train a model. The same command resumes an interrupted run."""
     check_json_has_dry_run(as_json, dry_run)
-    start = partial(
+    start: Callable[..., Any] = partial(
         sentences.train,
         data,
         out,

@@ -135,13 +135,13 @@ def _claim_and_store(
         corpus = Corpus(
             reading.enter_context(scan_dataset(dataset, settings, progress)), settings, source
         )
-        for line in report_lines(corpus.report()):
-            progress.say(line)
         facts = {"source": source, "sha256": dataset.sha256, first_rules.READING: choices.given}
         checksums = {name: checksum(text) for name, text in corpus.text_files.items()}
         fresh = RunConfig(KIND, settings, facts | corpus.facts, checksums)
         claimed.enter_context(folder.claim(config if by_first_rules else fresh))
         _match_config(folder, fresh)
+        for line in report_lines(corpus.report()):
+            progress.say(line)
         corpus.store(folder)
 
 

@@ -101,9 +101,6 @@ def train_in(
         if not job.choices.given and first_rules.made_run(folder.path / CONFIG):
             job = replace(job, by_first_rules=True)
         corpus, vocabulary = _read(job)
-    if not folder.finished:
-        for line in report_lines(_report(corpus, vocabulary)):
-            job.progress.say(line)
     if shortage := _shortage_of_vectors(corpus, settings):
         raise UserError(shortage)
     files = {
@@ -195,6 +192,8 @@ def _describe(job: Job, corpus: Corpus) -> dict[str, Any]:
 
 def _start(job: Job, corpus: Corpus, vocabulary: Vocabulary) -> Workspace:
     settings, options = job.settings, job.options
+    for line in report_lines(_report(corpus, vocabulary)):
+        job.progress.say(line)
     sizes = ", ".join(f"{len(part):,} {name}" for name, part in corpus.parts.items())
     job.progress.say(
         f"{'tokenized' if corpus.tokenized else 'raw'} text: {sizes} sentences; "

@@ -35,6 +35,12 @@ def parts_columns(lines: list[str], delimiter: str) -> bool:
     return 2 * tight > len(rows) or (len(widths) == 1 and widths != {1})
 
 
+def is_quoted_column(lines: list[str], marks: str) -> bool:
+    """Whether a program wrote these lines as cells: some in quotes, and all that hold a mark."""
+    bare = [line for line in lines if not line.startswith('"')]
+    return len(bare) < len(lines) and not any(mark in line for line in bare for mark in marks)
+
+
 def _is_blank(cells: list[str]) -> bool:
     return not any(cells) or (len(cells) == 1 and bool(_FENCE.fullmatch(cells[0])))
 

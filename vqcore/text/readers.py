@@ -12,6 +12,7 @@ from vqcore.text import first_rules
 from vqcore.text.choices import Choices, UnclearData
 from vqcore.text.files import Source, decode_lines, look_ahead
 from vqcore.text.formats import RECORD_FORMATS, SUBTITLE_FORMATS, read_film, read_records
+from vqcore.text.messages import as_list, message_texts
 from vqcore.text.parallel_files import read_pairs
 from vqcore.text.prose import split_prose
 from vqcore.text.report import Notes
@@ -161,9 +162,10 @@ class SentenceReader(Reader):
                 yield from split_prose(text.splitlines()) if self._splits else [text]
 
     def _from_rows(self, rows: Iterator[Row], notes: Notes) -> Sentences:
-        cells = (cells.get(layout.text or "") for _, layout, cells in rows)
-        items = (item for cell in cells for item in (isinstance(cell, list) and cell) or [cell])
-        return self._from_strings(map(cell_text, items), notes)
+        for _, layout, cells in rows:
+            cell = cells.get(layout.text or "")
+            texts = message_texts(listed, notes) if (listed := as_list(cell)) else [cell_text(cell)]
+            yield from self._from_strings(iter(texts), notes)
 
     @property
     def _splits(self) -> bool:

@@ -17,6 +17,7 @@ _REASONS = {
     "missing_column": "record(s) without the columns",
     "empty": "row(s) or message(s) with no text",
     "system_messages": "system or tool message(s)",
+    "further_replies": "further replies to one prompt",
     "no_words": "line(s) with nothing spoken",
     "too_long": "sentence(s) over the length limit",
     "unpaired": "sentence(s) left with no neighbour",

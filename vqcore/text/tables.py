@@ -21,7 +21,7 @@ from vqcore.text.columns import (
     sentence_layout,
     unclear_columns,
 )
-from vqcore.text.delimited import DELIMITERS, Lines, parts_columns, read_rows
+from vqcore.text.delimited import DELIMITERS, Lines, is_quoted_column, parts_columns, read_rows
 from vqcore.text.files import look_ahead
 from vqcore.text.report import Notes
 
@@ -30,6 +30,7 @@ Row = tuple[str, Layout, Mapping[str, Any]]
 
 _HEADER_ROWS = 10  # searched for the header, which may have a title above it
 _NAME = re.compile(r"[^\W\d][\w.:/()#%-]*(?: [\w/()#%-]+){0,2}(?<![.:])")
+_WHOLE_LINE = Layout(text="1")
 _TURNS = Layout(conversation="")  # of a record that is a bare list
 
 
@@ -67,6 +68,12 @@ class Table:
         """Of a CSV or TSV file."""
         first_lines, lines = look_ahead(lines)
         delimiter = self._delimiter(first_lines)
+        if delimiter == "\t" and self._is_plain_text(first_lines):
+            self.notes.format, self.notes.columns_are_guessed = "text", True
+            yield from (
+                (f"line {n}", _WHOLE_LINE, {"1": text}) for n, text in lines if text.strip()
+            )
+            return
         head, rows = look_ahead(read_rows(lines, delimiter, self.notes.name))
         if not head:
             return
@@ -185,6 +192,16 @@ class Table:
         # Commas last, since text between semicolons has them too.
         in_order = sorted(possible, key=",".__eq__)
         return next((mark for mark in in_order if parts_columns(texts, mark)), "\t")
+
+    def _is_plain_text(self, lines: list[tuple[int, str]]) -> bool:
+        """Whether it is a sentence a line under a table's name, so that its quotes are text."""
+        texts = [text for _, text in lines if text.strip()]
+        if self.for_pairs or self.choices.columns or any("\t" in text.strip() for text in texts):
+            return False
+        has_header = self._header_place([[text.strip('" ')] for text in texts]) is not None
+        return not (
+            has_header or is_quoted_column(texts, '",' if self.notes.format == "CSV" else '"')
+        )
 
     def _header_place(self, rows: list[list[str]]) -> int | None:
         """Of a header that has usual or chosen names."""

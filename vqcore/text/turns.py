@@ -1,17 +1,14 @@
 """The turns of conversations, from lines of text or the rows of a table."""
 
-import ast
-import json
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from vqcore.errors import UserError, option
 from vqcore.text.choices import Choices, UnclearData
-from vqcore.text.columns import SPEAKER_NAMES, TEXT_NAMES, Layout
+from vqcore.text.columns import Layout
 from vqcore.text.files import look_ahead
+from vqcore.text.messages import as_list, message_text, message_texts
 from vqcore.text.prose import split_prose
 from vqcore.text.report import Notes
 from vqcore.text.tables import Row, cell_text
@@ -20,13 +17,11 @@ from vqcore.text.tokenizer import split_tokenized
 # In order, with None between conversations.
 Turns = Iterator[str | None]
 
-_NOT_SPEAKERS = ("system", "developer", "tool", "function", "function_call", "observation")
 _ROLE = re.compile(r"(?:#+ ?)?(user|human|bot|chatbot|assistant|ai|gpt|system) ?:\s*", re.I)
 _LABEL = re.compile(r"(#?[^\W\d][\w.'#-]{0,19}(?: [\w.'-]{1,20}){0,2}) ?:(?:\s+|$)")
 _TURN_MARK = re.compile(
     r"__eo[ut]__|\[(?:sep|eos|eo[ut])\]|<\|?(?:/s|sep|eos|eo[ut]|endoftext)\|?>|\|\|\||\t", re.I
 )
-_LIST_OF_TURNS = re.compile(r"""\[\s*(?:[{"'].*)?\]""", re.DOTALL)
 
 
 def turns_of_lines(lines: Iterable[str], choices: Choices, notes: Notes) -> Turns:
@@ -118,7 +113,7 @@ def _turns_of_rows(rows: Iterator[Row], separator: str | None, notes: Notes) -> 
                 yield from [None] if group else ()
                 group = key
             speaker, text = cells.get(layout.speaker or ""), cells.get(layout.text or "")
-            yield from (turns := _spoken(speaker, text, notes))
+            yield from (turns := message_text(speaker, text, notes))
         has_text = has_text or bool(turns)
     if first and not has_text:
         where = " and ".join(repr(name) for name in first[1].columns if name) or "its lists"
@@ -132,19 +127,24 @@ def _conversation(
     if layout.reply is not None:
         parts = [cells.get(name) for name in layout.prompt]
         prompt = parts[0] if len(parts) == 1 else " ".join(filter(None, map(cell_text, parts)))
+        reply = cells.get(layout.reply)
+        if isinstance(reply, list) and all(isinstance(answer, str) for answer in reply):
+            # They are alternatives, and do not answer each other.
+            notes.dropped["further_replies"] += len(reply[1:])
+            reply = reply[:1]
         sides = [
-            _messages(side, notes) if isinstance(side, list) else _parted(side, separator)
-            for side in (prompt, cells.get(layout.reply))
+            message_texts(side, notes) if isinstance(side, list) else _parted(side, separator)
+            for side in (prompt, reply)
         ]
         turns = sides[0] + sides[1] if all(sides) else []
     elif layout.conversation is not None and (
-        (listed := _as_list(cells.get(layout.conversation))) is not None
+        (listed := as_list(cells.get(layout.conversation))) is not None
     ):
         if listed:
-            return _messages(listed, notes)
+            return message_texts(listed, notes)
         turns = []
     elif layout.text is not None and isinstance(cells.get(layout.text), list):
-        return _messages(cells[layout.text], notes)
+        return message_texts(cells[layout.text], notes)
     elif separator and (layout.text is None or not (layout.speaker or layout.conversation)):
         turns = _parted(cells.get(layout.text or layout.conversation or ""), separator)
     elif layout.text is not None:
@@ -160,42 +160,6 @@ def _conversation(
         turns = []
     notes.dropped["empty"] += not turns
     return turns
-
-
-def _as_list(cell: Any) -> list | tuple | None:
-    """In a CSV a list is written as JSON or, by pandas, as Python."""
-    if isinstance(cell, str) and _LIST_OF_TURNS.fullmatch(cell):
-        for parse in json.loads, ast.literal_eval:
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                cell = parse(cell)
-                break
-    return cell if isinstance(cell, list | tuple) else None
-
-
-def _messages(messages: Iterable[Any], notes: Notes) -> list[str]:
-    turns = []
-    for message in messages:
-        speaker = None
-        if isinstance(message, dict):
-            fields = {str(k).lower(): value for k, value in message.items() if value is not None}
-            speaker = next((fields[name] for name in SPEAKER_NAMES if name in fields), None)
-            message = next((fields[n] for n in (*TEXT_NAMES, "value") if n in fields), None)
-        turns += _spoken(speaker, message, notes)
-    return turns
-
-
-def _spoken(speaker: Any, content: Any, notes: Notes) -> list[str]:
-    """The one turn that a message is, or none."""
-    role = unicodedata.normalize("NFKC", cell_text(speaker)).lower().rstrip(".:")
-    if role in _NOT_SPEAKERS:
-        notes.dropped["system_messages"] += 1
-        return []
-    if isinstance(content, list):  # [{"type": "text", "text": "..."}, ...]
-        pieces = (part.get("text") if isinstance(part, dict) else part for part in content)
-        content = " ".join(map(cell_text, pieces))
-    text = cell_text(content)
-    notes.dropped["empty"] += not text
-    return [text] if text else []
 
 
 def _parted(cell: Any, separator: str | None) -> list[str]:

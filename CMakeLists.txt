@@ -35,7 +35,8 @@ target_compile_options(vqcore_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${hos
 find_library(TORCH_CPU_LIBRARY torch_cpu PATHS "${TORCH_ROOT}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
 add_library(vqcore_bindings INTERFACE)
 target_sources(vqcore_bindings INTERFACE
-  csrc/torch/arguments.cpp csrc/torch/ops.cpp csrc/torch/runtime.cpp csrc/torch/softmax.cpp)
+  csrc/torch/arguments.cpp csrc/torch/ops.cpp csrc/torch/residual.cpp
+  csrc/torch/runtime.cpp csrc/torch/softmax.cpp)
 target_include_directories(vqcore_bindings SYSTEM INTERFACE "${TORCH_ROOT}/include")
 target_compile_definitions(vqcore_bindings INTERFACE
   TORCH_TARGET_VERSION=0x020b000000000000 VQCORE_LIBRARY=vqcore)

@@ -11,6 +11,7 @@ from vqcore.ops import (
     nearest,
     prepare,
     quantize,
+    residual_nearest,
     seed_centroids,
 )
 
@@ -26,5 +27,6 @@ __all__ = [
     "prepare",
     "quantize",
     "reference",
+    "residual_nearest",
     "seed_centroids",
 ]

@@ -1,11 +1,11 @@
 """Each op in plain float64 PyTorch: the specification, and the oracle of the tests.
 
-Slow, and hungry for N x K arrays. `nearest` and `quantize` take the shapes of the real ops;
+Slow, and hungry for N x K arrays. The searches take the shapes of the real ops;
 `lloyd` and `seed_centroids` take one problem, as (N, d).
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import torch
@@ -72,6 +72,35 @@ def nearest(
         index[found, :count] = finite_codes[choice[:, :count]]
     shape = x.shape[:-1] if k is None else (*x.shape[:-1], k)
     return index.view(shape), distance.view(shape)
+
+
+def _beam_search(rows: Tensor, codebooks: Iterable[Tensor], beam: int) -> tuple[Tensor, Tensor]:
+    """The best path and its distance. Sums that tie go by their parent's rank, then their code."""
+    residuals, paths = rows[:, None], rows.new_empty(len(rows), 1, 0, dtype=torch.int64)
+    for codebook in codebooks:
+        k = min(beam, len(codebook))
+        codes, distances = (part.flatten(1) for part in nearest(residuals, codebook, k=k))
+        distances, order = (part[:, :beam] for part in distances.sort(stable=True))  # NaN is last
+        parents, codes = (order // k)[..., None], codes.gather(1, order)[..., None]
+        chosen = codebook[codes[..., 0]].to(rows.dtype).where(codes >= 0, math.nan)
+        residuals = residuals.take_along_dim(parents, 1) - chosen
+        paths = torch.cat([paths.take_along_dim(parents, 1), codes], -1)
+    return paths[:, 0], distances[:, 0]
+
+
+def residual_nearest(x: Tensor, codebooks: Tensor, *, beam: int = 1) -> tuple[Tensor, Tensor]:
+    """Indices, and the float64 distance from the last stage's input to its code."""
+    dtype = torch.float64 if torch.float64 in (x.dtype, codebooks[0].dtype) else torch.float32
+    rows = x.detach().reshape(-1, x.shape[-1]).to(dtype)
+    indices, distances = _beam_search(rows, codebooks, 1)
+    if beam > 1:
+        paths, ends = _beam_search(rows, codebooks, beam)
+        is_better = ~(ends >= distances) & ~ends.isnan()
+        indices, distances = (
+            paths.where(is_better[:, None], indices),
+            ends.where(is_better, distances),
+        )
+    return indices.view(*x.shape[:-1], len(codebooks)), distances.view(x.shape[:-1])
 
 
 def quantize(

@@ -42,6 +42,7 @@ class Runtime {
 // Every op, with what its launcher takes. Each backend defines a function of the same name.
 #define VQCORE_OPS(OP)                                   \
   OP(nearest, NearestParams)                             \
+  OP(residual_nearest, ResidualParams)                   \
   OP(packed_size, PackedSizeParams)                      \
   OP(prepare, PrepareParams)                             \
   OP(quantize, QuantizeParams)                           \

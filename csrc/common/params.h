@@ -53,6 +53,28 @@ struct NearestParams {
   bool* ambiguous = nullptr;  // out (B, N), for profiling: the screen left more than one code
 };
 
+// They bound the scratch memory of one row.
+constexpr int64_t kMaxStages = 4096, kMaxBeam = 1024;
+
+// vqcore.reference.residual_nearest is the definition. Residuals and sums are Real. A stage that
+// finds no code gives index -1 and leaves NaN.
+struct ResidualParams {
+  Rows x;  // (1, N, d)
+  const Codebook*
+      stages;           // (Q) on the host, each (1, K, d) with a K of its own, and all one metric
+  int64_t stage_count;  // Q
+  int64_t beam;         // above 1 only if the metric is Euclidean
+  Dtype real;
+  int64_t* indices;  // out (N, Q)
+
+  // Out (N) Real: the reported Euclidean distance from the last stage's input to its code. Where
+  // the beam's path is taken, the lesser of its own and the greedy path's.
+  void* distances;
+
+  void* stage_distances;  // out (N, Q) Real, or null: that distance at each stage of the path
+  void* quantized;        // out (N, d) Real, or null with it: the path's codes, added in order to 0
+};
+
 // Launches nothing.
 struct PackedSizeParams {
   Rows codes;      // (B, K, d) Real

@@ -10,8 +10,8 @@ template <class Real>
 struct Query {
   const Real* row;
 
-  // For one Euclidean neighbour. Codes beyond this reported distance may be missed. A search lowers
-  // it to the nearest code's distance, or the runner-up's if that is wanted: no other is nearer.
+  // Euclidean only. Codes beyond this distance may be missed. A search for one code lowers it to
+  // that code's reported distance, or the runner-up's if that is wanted: no other is nearer.
   double radius;
 
   // The k nearest, in order, if k is above 1.

@@ -23,6 +23,9 @@ class Index {
 
   const Real* code(int64_t index) const { return codes_[index]; }
 
+  // Until it is, only one thread may search.
+  bool is_packed() const { return first_.has_value(); }
+
   double scale() const { return first_->screen().transform.scale; }
 
   // Rows of x that make a task.
@@ -35,6 +38,11 @@ class Index {
   // Finds the nearest codes of x's rows. radius_of(row) is kSkipRow, or that of the row's Query.
   template <class Radius, class Found>
   void assign(const Rows& x, Radius radius_of, Found found, Wanted wanted = {});
+
+  // The same for rows [row, end), as one thread's task.
+  template <class Radius, class Found>
+  void assign_range(const Rows& x, int64_t row, int64_t end, Radius radius_of, Found found,
+                    Wanted wanted);
 
   // At most kBlockRows queries.
   void search(Query<Real>* queries, int count, Wanted wanted, Upcoming upcoming);
@@ -119,13 +127,20 @@ template <class Radius, class Found>
 void Index<Real>::assign(const Rows& x, Radius radius_of, Found found, Wanted wanted) {
   if (!wanted.runner_up) wanted.parts = choose_parts(x, wanted.k);
   const int64_t size = wanted.parts > 1 ? x.count : task_rows(x);
-  for_each_range(runtime_, x.count, size, [&](int64_t row, int64_t end) {
-    Queue queue(*this, x, wanted, found);
-    for (; row < end; ++row) {
-      if (const double radius = radius_of(row); radius != kSkipRow) queue.add(row, radius);
-    }
-    queue.flush();
+  for_each_range(runtime_, x.count, size, [&](int64_t begin, int64_t end) {
+    assign_range(x, begin, end, radius_of, found, wanted);
   });
+}
+
+template <class Real>
+template <class Radius, class Found>
+void Index<Real>::assign_range(const Rows& x, int64_t row, int64_t end, Radius radius_of,
+                               Found found, Wanted wanted) {
+  Queue queue(*this, x, wanted, found);
+  for (; row < end; ++row) {
+    if (const double radius = radius_of(row); radius != kSkipRow) queue.add(row, radius);
+  }
+  queue.flush();
 }
 
 }  // namespace vqcore::cpu

@@ -1,47 +1,21 @@
-// Puts a row's neighbours in their exact order: by defining distance, and then by index.
 #include "cpu/neighbours.h"
 
-#include <algorithm>
 #include <queue>
 #include <tuple>
 #include <vector>
 
+#include "cpu/ordering.h"
+
 namespace vqcore::cpu {
-namespace {
-
-bool comes_first(const Neighbour& a, const Neighbour& b) {
-  return a.low < b.low || (a.low == b.low && a.index < b.index);
-}
-
-}  // namespace
 
 template <class Real>
 void order_exactly(const Screen<Real>& screen, const Real* row, Neighbour* list, int64_t count,
                    int64_t k, bool is_nearly_sorted) {
-  if (is_nearly_sorted) {
-    for (Neighbour* next = list + 1; next < list + count; ++next) {
-      for (Neighbour* at = next; at > list && at->low < at[-1].low; --at) std::swap(*at, at[-1]);
-    }
-  } else {
-    std::sort(list, list + count, comes_first);
-  }
-
-  // Only within a run of overlapping intervals is the order in doubt.
-  for (int64_t begin = 0, end; begin < lesser(count, k); begin = end) {
-    double high = list[begin].high;
-    for (end = begin + 1; end < count && list[end].low <= high; ++end) {
-      high = greater(high, list[end].high);
-    }
-    if (end == begin + 1) continue;
-    with_metric<Real>(screen.metric, [&]<class Metric>(TypeOf<Metric>) {
-      for (Neighbour* each = list + begin; each < list + end; ++each) {
-        if (each->low == each->high) continue;
-        const InOrder<Real> pair{row, screen.codes[each->index], screen.codes.dim};
-        each->low = each->high = Metric::distance(pair);
-      }
+  with_metric<Real>(screen.metric, [&]<class Metric>(TypeOf<Metric>) {
+    order_by_defining(list, count, k, is_nearly_sorted, [&](const Neighbour& each) {
+      return Metric::distance(InOrder<Real>{row, screen.codes[each.index], screen.codes.dim});
     });
-    std::sort(list + begin, list + end, comes_first);
-  }
+  });
 }
 
 int64_t insert_copies(const int32_t* next_copy, Neighbour* list, int64_t count, int64_t k) {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <tuple>
 
-#include "torch/registration.h"
+#include "torch/codebooks.h"
 
 namespace vqcore {
 namespace {
@@ -13,28 +13,12 @@ void require_enough_rows(const RowsArgument& x, int64_t k) {
           " clusters asked for");
 }
 
-MetricKind metric_kind(int64_t number) {
-  require(number >= 0 && number < kMetricCount, "unknown metric ", number);
-  return MetricKind(number);
-}
-
-int64_t packed_size(const RowsArgument& codes) {
-  int64_t bytes;
-  launch(backend().packed_size, codes, {codes.rows(), &bytes});
-  return bytes;
-}
-
-// x with a codebook to search. Its packed form is left out if it is of no use: in another
-// precision than the search's, or of another size than this backend's.
+// x with a codebook to search.
 struct SearchOperands : Operands {
-  SearchOperands(const Tensor& x, const Tensor& codes, OptionalTensor given, int64_t number)
-      : Operands(x, codes, "codebook"), metric(metric_kind(number)) {
-    if (!given || codebook.dtype() != working) return;
-    const Shape shape = codebook.problem_shape({packed_size(codebook)});
-    if (given->dim() == 0 || given->size(given->dim() - 1) != shape.back()) return;
-    packed = codebook.matching(given, "packed", shape, ScalarType::Byte);
-    if (uintptr_t(packed->const_data_ptr()) % 16 != 0) packed.reset();
-  }
+  SearchOperands(const Tensor& x, const Tensor& codes, const OptionalTensor& given, int64_t number)
+      : Operands(x, codes, "codebook"),
+        metric(metric_kind(number)),
+        packed(usable_packed(codebook, given, working)) {}
 
   Codebook searched() const { return {codebook.rows(), metric, data_or_null<void>(packed)}; }
 
@@ -44,7 +28,7 @@ struct SearchOperands : Operands {
 
 std::tuple<Tensor, Tensor> search(Tensor x, Tensor codebook, OptionalTensor packed,
                                   std::optional<int64_t> k, int64_t metric) {
-  const SearchOperands in(x, codebook, std::move(packed), metric);
+  const SearchOperands in(x, codebook, packed, metric);
   Shape shape = in.x.row_shape();
   if (k) {
     require(*k >= 1 && *k <= in.codebook.count(), "k must be from 1 to the codebook's ",
@@ -88,7 +72,7 @@ std::tuple<Tensor, Tensor> prepare(Tensor codebook, int64_t metric) {
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> quantize(Tensor x, Tensor codebook, OptionalTensor mask,
                                                     OptionalTensor packed, int64_t metric) {
-  const SearchOperands in(x, codebook, std::move(packed), metric);
+  const SearchOperands in(x, codebook, packed, metric);
   mask = in.x.matching(mask, "mask", in.x.row_shape(), ScalarType::Bool);
   Tensor quantized = in.x.make(in.x.shape(), x.scalar_type());
   Tensor indices = in.x.make(in.x.row_shape(), ScalarType::Long);

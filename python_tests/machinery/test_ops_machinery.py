@@ -12,10 +12,19 @@ from torch.func import grad, hessian, jvp, vmap
 import vqcore
 from vqcore import reference
 
+
+def stacked(codes):
+    return codes if codes.dim() == 3 else torch.stack([codes, codes / 2])
+
+
 OPS = {
     "nearest": vqcore.nearest,
     "top_k": lambda x, codes: vqcore.nearest(x, codes, k=2, metric="inner_product"),
     "prepare": lambda x, codes: vqcore.nearest(x, vqcore.prepare(codes, metric="cosine"), k=2),
+    "residual": lambda x, codes: vqcore.residual_nearest(x, stacked(codes), beam=2),
+    "residual_prepared": lambda x, codes: vqcore.residual_nearest(
+        x, vqcore.prepare(stacked(codes))
+    ),
     "quantize": lambda x, codes: vqcore.quantize(x, codes, mask=x[..., 0] > -1),
     "quantize_by_cosine": lambda x, codes: vqcore.quantize(x, codes, metric="cosine"),
     "quantize_prepared": lambda x, codes: vqcore.quantize(x, vqcore.prepare(codes)),
@@ -51,6 +60,8 @@ def test_opcheck_of_the_ops_behind_the_public_ones():
     for name, arguments in [
         ("_prepare", (codes.half(), 1)),
         ("_search", (x, codes, packed, 2, 1)),
+        ("_residual_search", (x, [codes], packed, 1, 1, False)),
+        ("_residual_search", (x.half(), [codes[0], codes[1, :2]], None, 0, 2, True)),
         ("_search", (x, codes[0].double(), None, None, 2)),
         ("quantize", (x.clone().requires_grad_(), codes, mask, packed, 1)),
         ("_quantize", (x.bfloat16(), codes, mask)),
@@ -162,12 +173,19 @@ def test_vmap_equals_a_loop(op, axes, problems):
     torch.testing.assert_close(list(vmap(op, axes)(*inputs)), looped)
 
 
-@each_op
+@pytest.mark.parametrize("op", [op for name, op in OPS.items() if "residual" not in name])
 def test_nested_vmaps_call_each_kernel_once(op):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         vmap(vmap(op))(torch.randn(4, 6, 9, 5), torch.randn(4, 6, 3, 5))
     calls = [event.count for event in profile.key_averages() if event.key.startswith("vqcore::")]
     assert calls and max(calls) < 12  # a few dispatcher layers each, and not one per example
+
+
+def test_examples_that_share_residual_codebooks_are_one_call():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        vmap(vqcore.residual_nearest, (0, None))(torch.randn(24, 9, 5), torch.randn(2, 3, 5))
+    calls = [event.count for event in profile.key_averages() if event.key.startswith("vqcore::")]
+    assert calls and max(calls) < 12
 
 
 def test_vmap_may_seed_each_example_differently():

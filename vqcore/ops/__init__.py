@@ -6,6 +6,7 @@ from vqcore.ops.clustering import kmeans, lloyd, seed_centroids
 from vqcore.ops.codebooks import PreparedCodebook, prepare
 from vqcore.ops.extension import build_info
 from vqcore.ops.quantization import quantize
+from vqcore.ops.residual import residual_nearest
 from vqcore.ops.softmax import hierarchical_cross_entropy
 
 __all__ = [
@@ -17,5 +18,6 @@ __all__ = [
     "nearest",
     "prepare",
     "quantize",
+    "residual_nearest",
     "seed_centroids",
 ]

@@ -63,6 +63,14 @@ class PreparedCodebook:
         moved = codes.to(torch.device(device))
         return self if moved is codes else PreparedCodebook(moved.to(self._dtype), self._metric)
 
+    def _first(self, count: int) -> "PreparedCodebook":
+        """The first `count` problems or stages, sharing this one's memory."""
+        codes, packed, number = self._operands
+        first = PreparedCodebook.__new__(PreparedCodebook)
+        first._operands = codes[:count], packed[:count], number
+        first._dtype, first._metric = self._dtype, self._metric
+        return first
+
     def __reduce__(self) -> tuple[Any, ...]:
         return PreparedCodebook, (self.codebook, self._metric)
 

@@ -10,18 +10,21 @@ namespace vqcore::cpu::VQCORE_ISA {
 template <class Metric, class Real>
 class BestK {
  public:
-  VQ_INLINE BestK(const Sweep<Real>& sweep, const RowBlock<Real>& block, int64_t k, void* memory)
+  VQ_INLINE BestK(const Sweep<Real>& sweep, const RowBlock<Real>& block,
+                  const Request<Real>& request)
       : sweep_(sweep),
         block_(block),
         refiner_(sweep.screen, block),
-        k_(k),
-        capacity_(candidate_capacity(k, sweep.end - sweep.begin)),
-        measured_(static_cast<Neighbour*>(memory)),
+        k_(request.k),
+        capacity_(candidate_capacity(k_, sweep.end - sweep.begin)),
+        measured_(static_cast<Neighbour*>(request.memory)),
         sorted_(measured_ + capacity_),
         chosen_(reinterpret_cast<int32_t*>(sorted_ + capacity_)) {
     float* next = reinterpret_cast<float*>(chosen_ + capacity_);
     for (int r = 0; r < block.count; ++r, next += 3 * capacity_) {
-      lists_[r] = {next, next + capacity_, reinterpret_cast<int32_t*>(next + 2 * capacity_), 0, k};
+      lists_[r] = {next, next + capacity_, reinterpret_cast<int32_t*>(next + 2 * capacity_), 0, k_};
+      const double radius = request.queries[r].radius;
+      if (radius != kNoLimit) refiner_.tighten(r, refiner_.limit_at(r, radius));
     }
   }
 
@@ -32,7 +35,8 @@ class BestK {
       const int r = tile.first_row + tile_row;
       if (without_index(lowest_score(tile, tile_row)) > refiner_.threshold(r)) continue;
       List& list = lists_[r];
-      if (list.length == 0 && tile.codes > k_) open(tile, tile_row);
+      if (refiner_.threshold(r) >= kOpenThreshold && tile.codes > k_ && list.length == 0)
+        open(tile, tile_row);
       append(tile, tile_row);
       if (list.length < 2 * list.kept && !is_full(list)) continue;
       if (tile.first_code + tile.codes == sweep_.end) continue;
@@ -51,7 +55,7 @@ class BestK {
       });
       return 0;
     }
-    const int64_t refined = refine(r);
+    const int64_t refined = lists_[r].length > 0 ? refine(r) : 0;
     for (; query.found < lesser(refined, k_); ++query.found) {
       query.neighbours[query.found] = sorted_[query.found];
     }
@@ -154,7 +158,8 @@ class BestK {
     };
 
     pad(list.lower, list.length);
-    const float likely = select_limit(list.lower, list.length, k_, k_ / 8);
+    const float likely =
+        list.length <= k_ ? kOpenThreshold : select_limit(list.lower, list.length, k_, k_ / 8);
     int64_t count = choose(-__builtin_inff(), likely);
     for (int64_t i = 0; i < count; ++i) measured_[i] = refiner_.measure(r, list.codes[chosen_[i]]);
 
@@ -202,7 +207,7 @@ template <class Metric, class Real>
 bool search_best_k(const Sweep<Real>& sweep, Request<Real> request) {
   RowBlock<Real> block;
   load_rows(sweep, [&](int r) { return request.queries[r].row; }, block);
-  BestK<Metric, Real> best(sweep, block, request.k, request.memory);
+  BestK<Metric, Real> best(sweep, block, request);
   const auto collect = [&](const Tile& tile) __attribute__((always_inline)) {
     return (request.budget -= best.collect(tile)) >= 0;
   };

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 
 import numpy as np
 import pytest
@@ -32,13 +33,40 @@ def timed(result):
 
 @pytest.mark.parametrize(
     ("op", "shape"),
-    [("nearest", "300x16x8"), ("nearest", "3x100x16x8"), ("quantizer", "300x16x8")],
+    [
+        ("nearest", "300x16x8"),
+        ("nearest", "3x100x16x8"),
+        ("quantizer", "300x16x8"),
+        ("cosine", "3x100x16x8"),
+        ("cosine", "9x16x8"),
+        ("inner_product", "300x16x8"),
+        ("nearest10", "9x16x8"),
+        ("prepared", "9x16x8"),
+        ("residual", "9x16x8"),
+        ("residual_layer", "9x16x8"),
+    ],
 )
 def test_every_peer_finds_the_same_codes(bench, op, shape):
     status, out, _ = bench(op, "--shape", shape, "--json")
     (result,) = json.loads(out)["results"]
     assert status == 0 and result["passed"] and "torch" in timed(result)
-    assert {entry["score"] for entry in timed(result).values()} == {0}
+    entries = timed(result)
+    if baseline := entries.pop("euclidean", None):
+        assert baseline["score"] is None and baseline["ratio"] > 0
+    assert {entry["score"] for entry in entries.values()} == {0}
+    assert result["ratio"] == min(entry["ratio"] or math.inf for entry in entries.values())
+
+
+def test_a_beam_is_judged_by_its_error(bench):
+    pytest.importorskip("faiss")
+    (result,) = json.loads(bench("beam", "--shape", "200x16x8", "--json")[1])["results"]
+    ours, faiss = (entry["score"] for entry in result["contenders"])
+    assert result["passed"] and 0.98 * faiss < ours <= faiss * (1 + 1e-6)
+
+
+def test_too_few_codes_for_k_is_a_reason_to_skip(bench):
+    (result,) = json.loads(bench("nearest100", "--shape", "9x16x8", "--json")[1])["results"]
+    assert result["skipped"] == "this op needs at least 100 codes"
 
 
 @pytest.mark.parametrize("shape", ["1200x4x64", "3x200x4x8"])  # 1200 rows is over 256 a cluster
@@ -79,7 +107,7 @@ def test_the_plot_and_the_trace_name_every_op(bench, tmp_path):
     plot, trace = tmp_path / "ratios.SVG", tmp_path / "trace.json"
     arguments = ["--shape", "64x9x8", "--shape", "2x4x8", "--peers", "torch", "--isa", "all"]
     status, out, _ = bench("nearest", "lloyd", *arguments, "--plot", plot, "--trace", trace)
-    assert status == 0 and "GFLOP/s" in out and "of rows settled" in out
+    assert status == 0 and "GFLOP/s" in out and "of rows ambiguous" in out
     assert "nearest: 2x4x8" in plot.read_text() and "lloyd: 64x9x8" in plot.read_text()
     names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
     assert {"nearest: 64x9x8", "vqcore::nearest", "lloyd: 64x9x8", "vqcore::lloyd"} <= names
@@ -142,7 +170,8 @@ def test_cases_are_chosen_by_op_suite_and_name(bench):
     def listed(*arguments):
         return bench("--list", *arguments)[1].splitlines()
 
-    ops = {"nearest", "lloyd", "seed", "quantizer", "softmax", "topk"}
+    ops = {"nearest", "lloyd", "seed", "quantizer", "softmax", "topk", "prepared", "beam"}
+    ops |= {"cosine", "inner_product", "nearest10", "nearest100", "residual", "residual_layer"}
     assert {line.split()[0] for line in listed()} == ops
     assert len(listed("nearest", "--suite", "grid,hostile")) == 12
     assert {line.split()[1] for line in listed("lloyd", "--suite", "all")} == {"real", "batched"}

@@ -1,7 +1,7 @@
 """The inputs that get timed, in named suites. Shapes are written (N, K, d) or (B, N, K, d)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -34,12 +34,17 @@ class Case:
     k: int
     rows: Callable[[], Tensor]  # (N, d) or (B, N, d)
     codes: Callable[[Tensor, int], Tensor] = _centroids  # from the rows and k
+    stages: int = 4  # for a residual search
 
 
 def gaussian(*shape: int) -> Case:
     *leading, k, d = shape
     name = "x".join(map(str, shape))
     return Case(name, k, partial(_randn, *leading, d, seed=0), _gaussian_codes)
+
+
+def residual(stages: int, k: int, d: int, n: int) -> Case:
+    return replace(gaussian(n, k, d), name=f"{stages}-of-{n}x{k}x{d}", stages=stages)
 
 
 def from_file(path: Path, k: int) -> Case:
@@ -88,6 +93,8 @@ def standard_suites(fashion_mnist: Path = datasets.FASHION_MNIST_FOLDER) -> dict
         (16384, 8192, 128),
         (8192, 4096, 768),
     ]
+    streamed = [(2048, 256), (1024, 128), (8192, 256)]
+    codecs = [(32, 1024, 128), (8, 2048, 256)]  # the stages of EnCodec and of Mimi
     large = [(1 << 20, k, d) for k in (1024, 4096, 16384) for d in (64, 128, 256, 512)]
     return {
         "grid": [gaussian(*shape) for shape in grid],
@@ -97,6 +104,10 @@ def standard_suites(fashion_mnist: Path = datasets.FASHION_MNIST_FOLDER) -> dict
             Case("distilgpt2", 1024, datasets.distilgpt2_embeddings),
         ],
         "hostile": _hostile(),
+        "few": [gaussian(n, *shape) for shape in streamed for n in (1, 8, 75)],
+        "index": [gaussian(4096, 262144, 256)],
+        "residual": [residual(*stages, n) for stages in codecs for n in (1, 8, 75, 750, 7500)],
+        "beam": [residual(8, 256, 128, 10000)],
         "batched": [gaussian(64, 4096, 256, 8), gaussian(512, 1024, 16, 64)],
         "words": [gaussian(rows, 30000, 576) for rows in (640, 4096)],
         "large": [gaussian(*shape) for shape in [(8192, 1024, 128), *large]],

@@ -20,7 +20,7 @@ class Problem:
 
     def __init__(self, case: Case, device: torch.device, dtype: torch.dtype) -> None:
         self._case = case
-        self.k = case.k
+        self.k, self.stages = case.k, case.stages
         self.x = case.rows().to(device, dtype)
 
     @cached_property
@@ -61,6 +61,7 @@ class Contender:
     device: str | None = None  # the only device type it runs on
     batches: bool = False  # takes (B, N, d)
     approximate: bool = False  # such peers get a ratio of their own
+    baseline: bool = False  # vqcore on another question: timed alongside, but not judged or ranked
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,10 @@ class Operation:
     tolerance: float | None = None
     batches: bool = True
     clusters: bool = False  # needs at least K rows
-    # For the share of rows that need settling: a codebook, from the result of a call.
+    least_codes: int = 1
+    # For the share of rows left ambiguous: a codebook, from the result of a call, and the metric.
     codes_searched: Callable[[Problem, Any], Tensor] | None = None
+    distance: str = "euclidean"
 
 
 def all_operations() -> dict[str, Operation]:

@@ -19,7 +19,7 @@ from vqcore.bench.plan import Job
 from vqcore.bench.records import Ceiling, Entry, Rates, Report, Result, summarize
 from vqcore.errors import UserError
 from vqcore.ops.assignment import ambiguous
-from vqcore.ops.codebooks import EUCLIDEAN
+from vqcore.ops.codebooks import metric_number
 
 OURS = "vqcore"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -59,6 +59,8 @@ def _why_unfit(operation: Operation, problem: Problem) -> str | None:
         return "this op takes no batch of problems"
     if operation.clusters and problem.x.shape[-2] < problem.k:
         return f"{problem.x.shape[-2]} rows are too few for {problem.k} clusters"
+    if problem.k < operation.least_codes:
+        return f"this op needs at least {operation.least_codes} codes"
     return None
 
 
@@ -118,9 +120,8 @@ def _run_job(
         result.rates = _rates(operation.work(problem), runner.entry, ceiling)
         if operation.codes_searched:
             with runner.turn():
-                flags = ambiguous(
-                    problem.x, operation.codes_searched(problem, runner.output), EUCLIDEAN
-                )
+                codes = operation.codes_searched(problem, runner.output)
+                flags = ambiguous(problem.x, codes, metric_number(operation.distance))
             result.settled_share = flags.double().mean().item()
         results.append(result)
     return results
@@ -163,10 +164,11 @@ def _tune_and_check(runner: _Runner, problem: Problem, judge: Callable[[Any], fl
     peak = watch_peak(device)
     seconds, runner.output = timing.time_once(runner.run, device)
     entry.peak_bytes = peak()
-    score = judge(runner.output)
-    if not math.isfinite(score):
-        raise ArithmeticError(f"the result scores {score}")
-    entry.score = score
+    if not runner.contender.baseline:
+        score = judge(runner.output)
+        if not math.isfinite(score):
+            raise ArithmeticError(f"the result scores {score}")
+        entry.score = score
     if device.type == "cpu" and seconds > _LONG_CALL_SECONDS:
         entry.samples.append(seconds)
 
@@ -189,8 +191,10 @@ def _compare(result: Result, operation: Operation) -> None:
     ratios: dict[bool, list[float]] = {False: [], True: []}
     exact_scores = []
     for peer in peers:
-        if peer.seconds is not None and peer.score is not None:
-            peer.ratio = peer.seconds / ours.seconds
+        if peer.seconds is None:
+            continue
+        peer.ratio = peer.seconds / ours.seconds
+        if peer.score is not None:
             ratios[peer.approximate].append(peer.ratio)
             if not peer.approximate:
                 exact_scores.append(peer.score)

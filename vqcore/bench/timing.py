@@ -107,6 +107,8 @@ def fastest(
     run: Callable[[Setting], Any], settings: Sequence[Setting], on: torch.device
 ) -> Setting:
     """The setting at which `run` is fastest. Those close to the lead are timed again."""
+    if len(settings) == 1:
+        return settings[0]
     run(settings[0])
     seconds = {setting: sample(partial(run, setting), on) for setting in settings}
     close = [setting for setting in settings if seconds[setting] < 1.15 * min(seconds.values())]

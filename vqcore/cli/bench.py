@@ -23,13 +23,13 @@ def bench(
     ops: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[OP]...", help="nearest, lloyd, seed, quantizer, softmax, topk. Default: all."
+            metavar="[OP]...", help="Such as nearest or lloyd; see --list. Default: all."
         ),
     ] = None,
     suite: Annotated[
         list[str] | None,
         typer.Option(
-            help="quick (the default), grid, real, hostile, batched, words, large or all."
+            help="quick (the default), all, or one such as grid or real: see --list --suite all."
         ),
     ] = None,
     case: Annotated[list[str] | None, typer.Option(help="Only these cases; see --list.")] = None,

@@ -38,7 +38,9 @@ def _cells(entry: Entry, metric: str) -> list[str]:
         _duration(entry.seconds),
         f"{entry.spread:.0%}" if len(entry.samples) > 1 else "",
         f"{entry.ratio:.2f}x" if entry.ratio else "",
-        f"{entry.score:.2%}" if metric == "wrong_rows" else f"{entry.score:.6g}",
+        ""
+        if entry.score is None
+        else format(entry.score, ".2%" if metric == "wrong_rows" else ".6g"),
         "" if entry.peak_bytes is None else f"{entry.peak_bytes / 2**20:.0f} MiB",
         entry.setting or "",
     ]
@@ -53,7 +55,7 @@ def _rates_line(result: Result) -> str:
         f"{rates.gigabytes_per_second:.1f} GB/s ({rates.bandwidth_share:.0%})",
     ]
     if result.settled_share is not None:
-        parts.append(f"{result.settled_share:.1%} of rows settled")
+        parts.append(f"{result.settled_share:.1%} of rows ambiguous")
     return ", ".join(parts)
 
 

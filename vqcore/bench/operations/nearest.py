@@ -1,44 +1,14 @@
 """The nearest code of every row."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from vqcore.bench.assignment import (
-    cdist_scores,
-    expanded_scores,
-    tuned_faiss,
-    tuned_torch,
-    wrong_rows,
-)
+from vqcore.bench.assignment import expanded_scores
 from vqcore.bench.cases import gaussian
-from vqcore.bench.operation import Call, Contender, Operation, Problem, as_numpy, search_work
-from vqcore.ops import nearest
-
-
-def _ours(problem: Problem) -> Call:
-    x, codebook = problem.x, problem.codebook
-    return Call(lambda: nearest(x, codebook).indices)
-
-
-def _faiss(problem: Problem) -> Call:
-    import faiss
-
-    x, codebook = as_numpy(problem.x), as_numpy(problem.codebook)
-    best_block, setting = tuned_faiss(problem.x, problem.codebook)
-
-    def run() -> object:
-        with best_block():
-            return faiss.knn(x, codebook, 1)[1]
-
-    return Call(run, setting)
-
-
-def _torch(scorer: Callable, problem: Problem) -> Call:
-    search, setting = tuned_torch(problem.x, problem.codebook, scorer)
-    return Call(partial(search, problem.x, problem.codebook), setting)
+from vqcore.bench.operation import Call, Contender, Problem
+from vqcore.bench.search import Question
 
 
 def _compiled(problem: Problem) -> Call:
@@ -70,20 +40,12 @@ def _flash_kmeans(problem: Problem) -> Call:
     return Call(partial(euclid_assign_triton, x, codebook, norms))
 
 
-OPERATION = Operation(
-    _ours,
-    peers=[
-        Contender("faiss", _faiss, "faiss", "cpu"),
-        Contender("torch", partial(_torch, expanded_scores), batches=True),
-        Contender("torch-cdist", partial(_torch, cdist_scores), batches=True),
+OPERATION = Question().operation(
+    quick=[gaussian(1024, 256, 64), gaussian(8192, 4096, 8), gaussian(8192, 1024, 256)],
+    suites=["grid", "real", "hostile", "few", "large"],
+    more_peers=[
         Contender("torch-compile", _compiled, device="cuda"),
         Contender("flashlib", _flashlib, "flashlib", "cuda", batches=True),
         Contender("flash-kmeans", _flash_kmeans, "flash_kmeans", "cuda", batches=True),
     ],
-    quick=[gaussian(1024, 256, 64), gaussian(8192, 4096, 8), gaussian(8192, 1024, 256)],
-    suites=["grid", "real", "hostile", "large"],
-    metric="wrong_rows",
-    judge=wrong_rows,
-    work=lambda problem: search_work(problem, problem.k),
-    codes_searched=lambda problem, _: problem.codebook,
 )

@@ -34,16 +34,16 @@ target_compile_options(vqcore_options INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${hos
 # Torch's stable ABI. find_package(Torch) would abort on a CUDA wheel with no toolkit.
 find_library(TORCH_CPU_LIBRARY torch_cpu PATHS "${TORCH_ROOT}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
 add_library(vqcore_bindings INTERFACE)
-target_sources(vqcore_bindings INTERFACE
-  csrc/torch/arguments.cpp csrc/torch/ops.cpp csrc/torch/residual.cpp
-  csrc/torch/runtime.cpp csrc/torch/softmax.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS csrc/torch/*.cpp)
+list(FILTER binding_sources EXCLUDE REGEX "/module.cpp$")
+target_sources(vqcore_bindings INTERFACE ${binding_sources})
 target_include_directories(vqcore_bindings SYSTEM INTERFACE "${TORCH_ROOT}/include")
 target_compile_definitions(vqcore_bindings INTERFACE
   TORCH_TARGET_VERSION=0x020b000000000000 VQCORE_LIBRARY=vqcore)
 target_link_libraries(vqcore_bindings INTERFACE vqcore_options Python::Module ${TORCH_CPU_LIBRARY})
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
-Python_add_library(_C MODULE WITH_SOABI csrc/torch/moving_averages.cpp ${cpu_sources})
+Python_add_library(_C MODULE WITH_SOABI ${cpu_sources})
 target_link_libraries(_C PRIVATE vqcore_bindings python_module)
 target_compile_definitions(_C PRIVATE VQCORE_DISPATCH_KEY=CPU)
 

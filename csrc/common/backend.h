@@ -48,6 +48,7 @@ class Runtime {
   OP(quantize, QuantizeParams)                           \
   OP(quantize_backward, QuantizeBackwardParams)          \
   OP(cluster_sums, ClusterSumsParams)                    \
+  OP(moving_averages, MovingAverageParams)               \
   OP(lloyd, LloydParams)                                 \
   OP(seed_centroids, SeedParams)                         \
   OP(cross_entropy, CrossEntropyParams)                  \

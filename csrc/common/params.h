@@ -124,6 +124,22 @@ struct ClusterSumsParams {
   void* counts;  // out (B, K) Real
 };
 
+// One step of a quantizer's moving averages, in place. `average` in vqcore/nn/_updates.py explains
+// the arithmetic. A problem in which no row has a code is left as it is.
+struct MovingAverageParams {
+  static constexpr double kSmallestWeight = 1e-20;  // as in vqcore/nn/_updates.py
+
+  Rows x;                  // (B, N, d), not float64; B is at least 1
+  const int64_t* indices;  // (B, N); rows with an index outside [0, K) are skipped
+  int64_t k;
+  double decay;
+  float* codebook;        // in and out (B, K, d), or null to leave it and the weights alone
+  float* weights;         // in and out (B, K)
+  float* recent_counts;   // in and out (B, K)
+  int64_t* idle_steps;    // in and out (B, K); none is negative
+  int64_t* longest_idle;  // out, one: the largest of the idle steps
+};
+
 // vqcore.reference.lloyd is the definition. N >= K. The public op rejects non-finite input and
 // negative weights; given them, a launcher may return anything but stays within its arrays.
 struct LloydParams {

@@ -1,14 +1,12 @@
-#include "cpu/moving_averages.h"
-
+// A quantizer's moving-average step. As a dozen small torch calls it costs as much as a small
+// search.
 #include <algorithm>
 
 #include "cpu/groups.h"
+#include "cpu/ops.h"
 
 namespace vqcore::cpu {
 namespace {
-
-// As in vqcore/nn/_updates.py.
-constexpr double kSmallestWeight = 1e-20;
 
 void step(const MovingAverageParams& params, int64_t problem, Runtime& runtime) {
   const Rows x = params.x.problem(problem);
@@ -30,7 +28,7 @@ void step(const MovingAverageParams& params, int64_t problem, Runtime& runtime) 
       if (!params.codebook) continue;
 
       const double weight =
-          std::max(params.decay * params.weights[at] + rate * count, kSmallestWeight);
+          std::max(params.decay * params.weights[at] + rate * count, params.kSmallestWeight);
       params.weights[at] = float(weight);
       if (count == 0) continue;
       std::fill(sum.begin(), sum.end(), 0.0);
@@ -49,11 +47,9 @@ void step(const MovingAverageParams& params, int64_t problem, Runtime& runtime) 
 }  // namespace
 
 void moving_averages(const MovingAverageParams& params, Runtime& runtime) {
-  try {
-    for_each_problem(runtime, params.x.batch, [&](int64_t i) { step(params, i, runtime); });
-  } catch (const Interrupted&) {
-    // The runtime has queued the exception that the user will see.
-  }
+  for_each_problem(runtime, params.x.batch, [&](int64_t i) { step(params, i, runtime); });
+  *params.longest_idle =
+      *std::max_element(params.idle_steps, params.idle_steps + params.x.batch * params.k);
 }
 
 }  // namespace vqcore::cpu

@@ -1,8 +1,4 @@
-// Registers the CPU's fused moving-average step. The schema is in vqcore/ops/sums.py.
-#include "cpu/moving_averages.h"
-
-#include <algorithm>
-
+// Registers the moving-average step. The schema is in vqcore/ops/sums.py.
 #include "torch/registration.h"
 
 namespace vqcore {
@@ -25,12 +21,12 @@ Tensor moving_averages(Tensor x, Tensor indices, OptionalTensor codebook, Tensor
     return static_cast<float*>(writable(state, name, each, ScalarType::Float));
   };
   auto* idle = static_cast<int64_t*>(writable(idle_steps, "idle_steps", {k}, ScalarType::Long));
-  launch(cpu::moving_averages, in,
+  Tensor longest = in.make({}, ScalarType::Long);
+  launch(backend().moving_averages, in,
          {in.rows(), indices.const_data_ptr<int64_t>(), k, decay,
           codebook ? floats(*codebook, "codebook", {k, in.rows().dim}) : nullptr,
-          floats(weights, "weights", {k}), floats(recent_counts, "recent_counts", {k}), idle});
-  Tensor longest = in.make({}, ScalarType::Long);
-  *longest.mutable_data_ptr<int64_t>() = *std::max_element(idle, idle + idle_steps.numel());
+          floats(weights, "weights", {k}), floats(recent_counts, "recent_counts", {k}), idle,
+          longest.mutable_data_ptr<int64_t>()});
   return longest;
 }
 

@@ -68,7 +68,7 @@ def build(target):
 def _ops():
     from vqcore.ops.extension import compiled_ops  # not at the top, as test_ptx.py needs no build
 
-    return [name for name in compiled_ops if name != "_moving_averages"]
+    return compiled_ops
 
 
 @functools.cache

@@ -106,6 +106,8 @@ void poison_outputs(const ClusterSumsParams& p) {
   poison_output(p.counts, p.x, p.k, real_bytes(p.x, p.x));
 }
 
+void poison_outputs(const MovingAverageParams& p) { poison(p.longest_idle, 8); }
+
 void poison_outputs(const LloydParams& p) {
   poison_output(p.labels, p.x, p.x.count, 8);
   poison_output(p.counts, p.x, p.k, 8);

@@ -44,6 +44,7 @@ _PLAIN = _targets("plain", {"sm_75": "sm_75", "sm_90": "sm_90"})
 
 # Each gives a test `run(function, *arguments)`, which takes and returns CPU tensors.
 on_tensor_cores = pytest.mark.parametrize("run", _TENSOR)
+on_plain_path = pytest.mark.parametrize("run", _PLAIN)
 on_both_paths = pytest.mark.parametrize("run", _TENSOR + _PLAIN)
 
 

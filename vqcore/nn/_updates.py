@@ -116,7 +116,7 @@ def average(
     if not moves_codes:
         rows = rows[..., :1]  # only the counts are needed
     if (
-        rows.is_cpu
+        (rows.is_cpu or rows.is_cuda)
         and ranks.size == 1
         and torch.promote_types(rows.dtype, dtype) == torch.float32
         and codebook.is_contiguous()
@@ -124,7 +124,8 @@ def average(
         moved = codebook if moves_codes else None
         if moves_codes:
             torch.autograd.graph.increment_version(codebook)
-        return int(moving_averages(rows, indices, moved, weights, recent_counts, idle_steps, decay))
+        longest = moving_averages(rows, indices, moved, weights, recent_counts, idle_steps, decay)
+        return int(longest) if rows.is_cpu else None
 
     sums, counts = cluster_sums(rows, indices, codebook.shape[-2])
     sums, counts = _all_reduce(sums.to(dtype), counts.to(dtype), ranks)

@@ -21,7 +21,7 @@ def cluster_sums(x: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
     return _cluster_sums(x, indices, k, x.dim() == 3)
 
 
-# The CPU's whole moving-average step, in place. It returns the largest of the idle steps.
+# A whole moving-average step, in place. It returns the largest of the idle steps.
 moving_averages = define_op(
     "_moving_averages(Tensor x, Tensor indices, Tensor(a!)? codebook, Tensor(b!) weights, "
     "Tensor(c!) recent_counts, Tensor(d!) idle_steps, float decay) -> Tensor",

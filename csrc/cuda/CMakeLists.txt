@@ -3,7 +3,7 @@ enable_language(CUDA)
 find_library(TORCH_CUDA_LIBRARY torch_cuda PATHS "${TORCH_ROOT}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
 # A static runtime leaves the object needing only torch and, once it launches a kernel, the driver.
-file(GLOB sources CONFIGURE_DEPENDS *.cu)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cu)
 add_library(_cuda MODULE ${sources})
 set_target_properties(_cuda PROPERTIES
   PREFIX "" CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)

@@ -1,8 +1,8 @@
 // Lloyd's iterations. Each problem stops by itself on the device, where kernels skip it from then
 // on. The host queues iterations ahead, and only now and then asks whether any problem is left.
-#include "cuda/assign.h"
 #include "cuda/clusters.h"
 #include "cuda/ops.h"
+#include "cuda/search/assign.h"
 #include "cuda/statistics.h"
 
 namespace vqcore::cuda {
@@ -198,7 +198,7 @@ void lloyd(const LloydParams& params, Runtime& runtime) {
     progress.variances = nullptr;
   }
 
-  Assigner assigner(x, Assigner::Use::kRepeatedly, runtime);
+  Assigner assigner(x, runtime);
   ClusterSummer summer(x, params.k, runtime);
   for (int64_t iteration = 0;; ++iteration) {
     assigner.assign(centroids, params.labels, progress.active);

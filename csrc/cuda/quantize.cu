@@ -1,7 +1,8 @@
 // The forward of quantize: a search, then one pass that gathers, masks and sums the loss.
-#include "cuda/assign.h"
-#include "cuda/exact.h"
 #include "cuda/ops.h"
+#include "cuda/search/best.h"
+#include "cuda/search/pairs.h"
+#include "cuda/workspace.h"
 
 namespace vqcore::cuda {
 namespace {
@@ -21,7 +22,7 @@ __global__ void __launch_bounds__(kBlock)
     const int64_t index = params.indices[flat];
     const Vector code = vector_at(params.codebook, problem, greater<int64_t>(index, 0));
     if (index >= 0) {
-      distances += team_reported_distance<Real>(vector_at(x, problem, flat % x.count), code);
+      distances += reported_squared_distance<Real>(vector_at(x, problem, flat % x.count), code);
     } else if (kept) {
       distances = NAN;
     }
@@ -54,8 +55,9 @@ __global__ void __launch_bounds__(kBlock)
 }  // namespace
 
 void quantize(const QuantizeParams& params, Runtime& runtime) {
-  Assigner(params.x, Assigner::Use::kOnce, runtime)
-      .assign(params.codebook, params.indices, nullptr, params.mask);
+  Search search(params.x, params.codebook, MetricKind::kEuclidean, params.indices);
+  search.mask = params.mask;
+  find_best(search, runtime);
 
   const int64_t blocks = lesser(ceil_div(params.x.batch * params.x.count, kBlockTeams), kMaxBlocks);
   double *block_distances, *block_rows;

@@ -1,7 +1,7 @@
 // Greedy weighted k-means++ on the candidates. A step is two launches, and never waits for the
 // host.
 #include "common/seeding.h"
-#include "cuda/exact.h"
+#include "cuda/search/pairs.h"
 #include "cuda/seed.h"
 
 namespace vqcore::cuda {
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kBlock, 2) try_kernel(Greedy greedy, int64_t s
       closest[own] = step == 0 ? INFINITY : after[greedy.best_trial[problem] * count + own];
     }
     for (int trial = 0; trial < greedy.trials_at(step); ++trial) {
-      const double distance = team_reported_distance<Real>(
+      const double distance = reported_squared_distance<Real>(
           vector_at(greedy.candidates, problem, own),
           vector_at(greedy.candidates, problem, greedy.tried[first_trial + trial]));
       if (member() == 0) after[trial * count + own] = lesser(closest[own], distance);

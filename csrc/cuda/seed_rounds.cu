@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "common/seeding.h"
-#include "cuda/assign.h"
 #include "cuda/clusters.h"
+#include "cuda/search/assign.h"
 #include "cuda/seed.h"
 #include "cuda/statistics.h"
 
@@ -108,7 +108,7 @@ class Sampler {
         warps_(ceil_div(x_.count, kWarp)),
         runtime_(runtime),
         stream_(runtime.stream()),
-        assigner_(x_, Assigner::Use::kRepeatedly, runtime) {
+        assigner_(x_, runtime) {
     const int64_t rows = x_.batch * x_.count;
     workspace_ = allocate(runtime, array(sampling_.owners, rows), array(sampling_.distances, rows),
                           array(sampling_.costs, x_.batch), array(sampling_.sampled, x_.batch),

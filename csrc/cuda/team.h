@@ -26,10 +26,15 @@ VQ_DEVICE T from_member(T value, int source) {
   return __shfl_sync(team_lanes(), value, lane() - member() + source);
 }
 
+template <class T, class Combine>
+VQ_DEVICE T team_reduce(T value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(team_lanes(), value, 2));
+  return combine(value, __shfl_xor_sync(team_lanes(), value, 1));
+}
+
 template <class T>
 VQ_DEVICE T team_sum(T value) {
-  value += __shfl_xor_sync(team_lanes(), value, 2);
-  return value + __shfl_xor_sync(team_lanes(), value, 1);
+  return team_reduce(value, Add{});
 }
 
 VQ_DEVICE bool team_all(bool condition) {
@@ -203,6 +208,12 @@ VQ_DEVICE bool are_finite_and_equal(const Vector& a, const Vector& b) {
 template <class Real>
 VQ_DEVICE bool is_finite_vector(const Vector& vector) {
   return are_finite_and_equal<Real>(vector, vector);
+}
+
+// A vector with no columns is read as zeros.
+template <class Real>
+VQ_DEVICE bool is_zero_vector(const Vector& vector) {
+  return are_finite_and_equal<Real>(vector, {vector.data, vector.dtype, 0});
 }
 
 }  // namespace vqcore::cuda

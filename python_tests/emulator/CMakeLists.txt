@@ -45,16 +45,16 @@ function(add_device_library name type)
   target_link_libraries(${name} PRIVATE emulator)
 endfunction()
 
-file(GLOB sources CONFIGURE_DEPENDS ${CSRC}/cuda/*.cu)
-list(REMOVE_ITEM sources ${CSRC}/cuda/screen.cu)
-add_device_library(all_but_screen OBJECT export.cpp ${sources})
-add_device_library(kernels SHARED ${CSRC}/cuda/screen.cu)
-target_link_libraries(kernels PRIVATE all_but_screen)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${CSRC}/cuda/*.cu)
+list(REMOVE_ITEM sources ${CSRC}/cuda/search/tensor_path.cu)
+add_device_library(all_but_tensor_path OBJECT export.cpp ${sources})
+add_device_library(kernels SHARED ${CSRC}/cuda/search/tensor_path.cu)
+target_link_libraries(kernels PRIVATE all_but_tensor_path)
 
-# test_mutations.py writes this copy.
-set_source_files_properties(${CMAKE_BINARY_DIR}/mutated_screen.cu PROPERTIES GENERATED ON)
-add_device_library(mutants SHARED ${CMAKE_BINARY_DIR}/mutated_screen.cu)
-target_link_libraries(mutants PRIVATE all_but_screen)
+# test_mutations.py writes a copy of products/mma.h there, which shadows the real one.
+add_device_library(mutants SHARED ${CSRC}/cuda/search/tensor_path.cu)
+target_include_directories(mutants BEFORE PRIVATE ${CMAKE_BINARY_DIR}/mutated)
+target_link_libraries(mutants PRIVATE all_but_tensor_path)
 
 add_device_library(faults SHARED faults.cu)
 add_device_library(ptx_probes SHARED ptx_probes.cu)

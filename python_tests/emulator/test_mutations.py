@@ -14,7 +14,7 @@ pytestmark = pytest.mark.emulator
 
 BARRIER, WAIT = r"__syncthreads\(\)", r"ptx::cp_async_wait<kStages - 2>\(\)"
 
-# An expression of screen.cu, which of its occurrences, and what takes its place.
+# An expression of products/mma.h, which of its occurrences, and what takes its place.
 MUTATIONS = {
     "no barrier before the loop": (BARRIER, 0, "void()"),
     "no barrier in the loop": (BARRIER, 1, "void()"),
@@ -39,7 +39,7 @@ MUTATIONS = {
 @pytest.fixture(scope="module")
 def switch():
     """One build holds every mutation. This integer turns one on, counting from 1."""
-    source = (emulator.ROOT / "csrc/cuda/screen.cu").read_text()
+    source = (emulator.ROOT / "csrc/cuda/products/mma.h").read_text()
     places = {}
     for number, (pattern, occurrence, replacement) in enumerate(MUTATIONS.values(), 1):
         span = list(re.finditer(pattern, source))[occurrence].span()
@@ -49,7 +49,7 @@ def switch():
         source = source[:start] + text + source[end:]
     source = '[[gnu::visibility("default")]] int mutation;\n' + source
 
-    copy = emulator.BUILD / "mutated_screen.cu"
+    copy = emulator.BUILD / "mutated/cuda/products/mma.h"
     copy.parent.mkdir(parents=True, exist_ok=True)
     if not copy.exists() or copy.read_text() != source:
         copy.write_text(source)
@@ -57,6 +57,7 @@ def switch():
 
 
 def is_right(seed):
+    """Garbage can also make bounds that prove nothing, so that the plain path does all the work."""
     x, codebook = torch.randn(2, 512, 96, generator=torch.Generator().manual_seed(0))
     with emulator.emulate("sm_86", seed=seed, path="tensor", kernels="mutants"):
         try:
@@ -64,7 +65,8 @@ def is_right(seed):
         except RuntimeError as error:
             assert "emulator:" in str(error)
             return False
-    return torch.equal(indices, reference.nearest(x, codebook)[0])
+        passes = emulator.counts().tensor_core_products / (512 * 512 * 96 // (16 * 8 * 16))
+    return torch.equal(indices, reference.nearest(x, codebook)[0]) and passes < 2
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -146,8 +146,8 @@ def test_every_default_architecture_builds_without_spills_and_loads(built):
 
 @pytest.mark.slow
 def test_a_register_spill_fails_the_build(built):
-    screen = built / "csrc/cuda/screen.cu"
-    screen.write_text(screen.read_text().replace("4 / kCodeWarps)", "8 / kCodeWarps)"))
+    product = built / "csrc/cuda/products/mma.h"
+    product.write_text(product.read_text().replace("= 4 / kCodeWarps;", "= 8 / kCodeWarps;"))
     done = python(built, "setup.py", "build_ext", "--inplace")
     assert done.returncode != 0
     assert "Registers are spilled to local memory" in done.stdout

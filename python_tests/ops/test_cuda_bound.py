@@ -24,7 +24,7 @@ def signs(dim):
 
 
 def among_far_codes(*codes):
-    """Adds codes along the axes, which never win and keep the frame's centre at zero."""
+    """Adds codes along the axes, which never win and keep the transform's centre at zero."""
     dim = len(codes[0])
     codebook = torch.cat([torch.stack(codes), 4 * dim * torch.eye(30, dim)])
     return codebook[torch.randperm(len(codebook))]

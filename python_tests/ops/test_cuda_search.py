@@ -81,11 +81,11 @@ def test_few_rows_split_the_plain_search():
 
 
 @on_both_paths
-@pytest.mark.parametrize("contenders", [2, 31, 32, 33, 34, 200])
-def test_shortlists_up_to_and_past_their_capacity(run, contenders):
+@pytest.mark.parametrize("candidates", [2, 31, 32, 33, 34, 200])
+def test_candidate_lists_up_to_and_past_their_capacity(run, candidates):
     codebook = torch.randn(2, 500, 24)
-    crowd = torch.randperm(500)[:contenders]
-    codebook[:, crowd] = 3 + 1e-4 * torch.randn(2, contenders, 24)
+    crowd = torch.randperm(500)[:candidates]
+    codebook[:, crowd] = 3 + 1e-4 * torch.randn(2, candidates, 24)
     x = torch.randn(2, 150, 24)
     x[0, ::2] = 3 + 1e-4 * torch.randn(75, 24)
     x[1, 7] = 3
@@ -156,8 +156,8 @@ def test_an_unknown_path_is_refused():
 
 
 @on_tensor_cores
-def test_the_profiler_sees_which_rows_were_settled(run):
+def test_the_profiler_sees_which_rows_were_ambiguous(run):
     codes = torch.eye(8)
     x = torch.stack([codes[3], (codes[0] + codes[1]) / 2])
-    (settled,) = run(lambda x, codes: [contested(x, codes)], x, codes)
-    assert settled.tolist() == [False, True]
+    (flags,) = run(lambda x, codes: [contested(x, codes)], x, codes)
+    assert flags.tolist() == [False, True]

@@ -1,0 +1,6 @@
+// The collectors that are compiled for every tile product. Each is a template on the score's type.
+#pragma once
+
+#include "cuda/collectors/under_threshold.h"
+
+#define VQCORE_COLLECTORS(COLLECTOR) COLLECTOR(UnderThreshold)

@@ -1,0 +1,58 @@
+// The error bounds of the plain tile product. docs/cuda.md derives them.
+#pragma once
+
+#include "cuda/search/metric.h"
+
+namespace vqcore::cuda {
+
+// Relative error of a sum of `dim` terms in Real. A term rounds at most dim + 2 times, and this is
+// twice the first-order bound, as in sum_error, with two more for the code's offset.
+template <class Real>
+VQ_INLINE double plain_sum_error(int64_t dim) {
+  return 2 * double(dim + 4) * (sizeof(Real) == 8 ? 0x1p-53 : 0x1p-24);
+}
+
+// How far a sum of products can be from the score of a unit row and a code with this |b|^2.
+template <class Real>
+VQ_INLINE float plain_product_error(double code_square, int64_t dim) {
+  return float((plain_sum_error<Real>(dim) + kScalingError) * sqrt(code_square));
+}
+
+// How far a code's upper bound is above its lower bound.
+VQ_DEVICE double plain_bounds_gap(const Search& search, int64_t problem, int code) {
+  if (!search.packed.summaries) return 0;
+  const CodeSummary& summary = search.packed.summaries[problem][code];
+  return double(summary.upper) - summary.lower;
+}
+
+// A sum of squared differences is twice the score under a transform that is centred on the row, and
+// errs by a share of itself. The scale is free, and the one that takes the sum near 1 keeps the
+// metric's allowance for underflow small beside it.
+template <class Real>
+VQ_DEVICE double differences_limit(const Search& search, double sum) {
+  // Each of 2^22 squares loses at most the least subnormal, 2^-149 or 2^-1074.
+  constexpr double kUnderflow = sizeof(Real) == 8 ? 0x1p-1000 : 0x1p-120;
+  constexpr int kLimit = kMaxScaleExponent<Real>;
+  const double margin = 1 + plain_sum_error<Real>(search.x.dim), upper = sum * margin + kUnderflow;
+  const int exponent = greater(-kLimit, lesser(-ilogb(upper) / 2, kLimit));
+  const double slack = metric_tie_slack<Real>(
+      search.metric, {search.x.dim, ldexp(1.0, exponent), 0}, 0, ldexp(upper, 2 * exponent - 1));
+  return (upper + ldexp(slack, 1 - 2 * exponent)) * margin + kUnderflow;
+}
+
+// No code whose lower bound is above this ties or beats one whose upper bound is `upper`. It is
+// infinite where the bounds prove nothing, which includes sums near overflow.
+template <class Real>
+VQ_DEVICE Real plain_threshold(const Search& search, int64_t problem, double upper) {
+  constexpr double kLargest = sizeof(Real) == 8 ? 0x1p1023 : 0x1p127;
+  constexpr double kUnitSquare = 1 + kScalingError;  // a rounded unit vector's is less
+  if (!is_finite(upper)) return INFINITY;
+  const double limit =
+      search.embedding.centres_rows
+          ? differences_limit<Real>(search, upper)
+          : upper + metric_tie_slack<Real>(search.metric, *search.packed.transforms[problem],
+                                           kUnitSquare, upper);
+  return limit <= kLargest ? rounded_up<Real>(limit) : Real(INFINITY);
+}
+
+}  // namespace vqcore::cuda

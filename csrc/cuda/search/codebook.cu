@@ -1,0 +1,104 @@
+#include "cuda/search/codebook.h"
+
+#include "cuda/path.h"
+#include "cuda/products/float16.h"
+#include "cuda/products/float16_bound.h"
+
+namespace vqcore::cuda {
+namespace {
+
+// The plain kernel does this many terms on one multiprocessor in about the time that the tensor
+// path's further launches take. Estimated from instruction counts, as are the two sizes below.
+constexpr double kLeastTensorWork = 1 << 21;
+// With fewer dimensions float16 leaves most rows ambiguous. With fewer codes a tile is all padding.
+constexpr int64_t kLeastTensorDim = 8, kLeastTensorCodes = 32;
+
+bool has_tensor_path(int64_t dim) {
+  return current_device().has_tensor_path && dim <= kMaxTensorDim;
+}
+
+// Which arrays of a PackedCodes exist.
+struct Parts {
+  bool transform, summaries, float16;
+};
+
+Parts parts_for(MetricKind kind, bool for_tensor_cores) {
+  const Embedding embedding = embedding_of(kind);
+  bool summaries = embedding.unit_rows || embedding.unit_codes;
+  with_metric<float>(kind, [&](auto metric) { summaries |= decltype(metric)::Type::kUsesNorms; });
+  return {for_tensor_cores || !embedding.centres_rows, summaries, for_tensor_cores};
+}
+
+// Each problem's arrays lie together, one after another.
+class Layout {
+ public:
+  Layout(const Rows& codes, Dtype real, Parts parts) : codes_(codes), real_(real), parts_(parts) {
+    PackedCodes unused{};
+    for_each_array(unused, [&](auto&, int64_t bytes) { stride_ += bytes; });
+  }
+
+  int64_t problem_bytes() const { return stride_; }
+
+  void place(PackedCodes& packed, char* next) const {
+    for_each_array(packed, [&](auto& each, int64_t bytes) {
+      each = {reinterpret_cast<decltype(each.first)>(next), stride_};
+      next += bytes;
+    });
+  }
+
+ private:
+  template <class Function>
+  void for_each_array(PackedCodes& packed, Function function) const {
+    const auto visit = [&](bool exists, auto& each, int64_t count) {
+      if (exists) function(each, array(each.first, count).bytes());
+    };
+    const int64_t padded = round_up(codes_.count, kPanelCodes);
+    visit(parts_.transform, packed.transforms, 1);
+    visit(parts_.transform, packed.centres, codes_.dim * element_size(real_));
+    visit(parts_.summaries, packed.summaries, codes_.count);
+    visit(parts_.float16, packed.pieces, padded * piece_count(codes_.dim));
+    visit(parts_.float16, packed.distinct, padded);
+  }
+
+  Rows codes_;
+  Dtype real_;
+  Parts parts_;
+  int64_t stride_ = 0;
+};
+
+void write_parts(const Search& search, Parts parts, Runtime& runtime) {
+  void* stream = runtime.stream();
+  if (parts.transform) find_transform(search, search.codes, stream);
+  if (parts.summaries) summarise_codes(search, stream);
+  if (!parts.float16) return;
+  const int64_t slots = search.codes.batch * seen_slots(search.codes.count);
+  int* seen;
+  const Workspace workspace = allocate(runtime, array(seen, slots));
+  fill_bytes(seen, 0, slots * sizeof(int), stream);
+  pack_float16_codes(search, seen, stream);
+}
+
+}  // namespace
+
+bool takes_tensor_path(const Search& search) {
+  const Rows& x = search.x;
+  const Path forced = forced_path();
+  if (!has_tensor_path(x.dim)) return false;
+  if (forced != Path::kEither) return forced == Path::kTensor;
+  return x.dim >= kLeastTensorDim && search.codes.count >= kLeastTensorCodes &&
+         double(x.batch * x.count) * search.codes.count * x.dim >=
+             kLeastTensorWork * current_device().multiprocessors;
+}
+
+Workspace pack_codes(Search& search, bool for_tensor_cores, Runtime& runtime) {
+  Parts parts = parts_for(search.metric, for_tensor_cores);
+  if (search.packed.transforms) parts.transform = false;
+  const Layout layout(search.codes, search.real(), parts);
+  if (layout.problem_bytes() == 0) return {};
+  Workspace workspace = runtime.allocate(search.codes.batch * layout.problem_bytes());
+  layout.place(search.packed, static_cast<char*>(workspace.get()));
+  write_parts(search, parts, runtime);
+  return workspace;
+}
+
+}  // namespace vqcore::cuda

@@ -1,0 +1,21 @@
+// Chooses the path of a search, and packs its codes for that path.
+#pragma once
+
+#include "cuda/search/search.h"
+#include "cuda/workspace.h"
+
+namespace vqcore::cuda {
+
+bool takes_tensor_path(const Search& search);
+
+// Fills in search.packed, for as long as the result lives. A transform that is there is kept.
+[[nodiscard]] Workspace pack_codes(Search& search, bool for_tensor_cores, Runtime& runtime);
+
+// Writes the transforms and centres of search.packed. They centre on `centred`, and scale so that
+// neither it nor the search's rows, if it has any, leave float16's range.
+void find_transform(const Search& search, const Rows& centred, void* stream);
+
+// Writes the summaries of search.packed.
+void summarise_codes(const Search& search, void* stream);
+
+}  // namespace vqcore::cuda

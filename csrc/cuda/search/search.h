@@ -1,0 +1,61 @@
+// What the stages of a search work on, and hand each other. docs/cuda.md has the picture.
+#pragma once
+
+#include "common/metrics/list.h"
+#include "common/params.h"
+#include "cuda/search/packed.h"
+#include "cuda/warp.h"
+
+namespace vqcore::cuda {
+
+// Some whole problems, or some rows of one.
+struct Search {
+  Rows x;      // (B, N, d)
+  Rows codes;  // (B, K, d)
+  MetricKind metric;
+  Embedding embedding;
+
+  int64_t* indices;             // out (B, N)
+  void* distances = nullptr;    // out (B, N) Real, or null
+  bool* ambiguous = nullptr;    // out (B, N), or null: the rows that the first screen left open
+  const int* active = nullptr;  // (B), or null; problems marked 0 are left alone
+  const bool* mask = nullptr;   // (B, N), or null; rows marked false get -1, and are not refined
+
+  PackedCodes packed{};
+  PackedRows packed_rows{};
+
+  Search(const Rows& x, const Rows& codes, MetricKind metric, int64_t* indices)
+      : x(x), codes(codes), metric(metric), embedding(embedding_of(metric)), indices(indices) {}
+
+  VQ_INLINE Dtype real() const { return working_dtype(x.dtype, codes.dtype); }
+  VQ_DEVICE int64_t flat(int64_t problem, int row) const { return problem * x.count + row; }
+  VQ_DEVICE bool is_masked(int64_t flat_row) const { return mask && !mask[flat_row]; }
+};
+
+// Some of a search's rows, in no fixed order. A place in it is an entry. If null, it is every row.
+struct RowList {
+  int* sizes;  // (B)
+  int* rows;   // (B, N)
+
+  VQ_INLINE explicit operator bool() const { return rows != nullptr; }
+
+  VQ_DEVICE int size(const Search& search, int64_t problem) const {
+    return rows ? sizes[problem] : int(search.x.count);
+  }
+  VQ_DEVICE int row(const Search& search, int64_t problem, int entry) const {
+    return rows ? rows[search.flat(problem, entry)] : entry;
+  }
+  VQ_DEVICE void add(const Search& search, int64_t problem, int row) const {
+    rows[search.flat(problem, atomicAdd(&sizes[problem], 1))] = row;
+  }
+};
+
+// For each row, the codes that could be its answer.
+struct CandidateLists {
+  int capacity;
+  int* lengths;      // (B, N); above the capacity for a row that has too many
+  int* codes;        // (B, N, capacity); -1 is skipped
+  RowList overflow;  // gets the rows that have too many, unless it is null
+};
+
+}  // namespace vqcore::cuda

@@ -1,0 +1,28 @@
+// Compiles the screen for every tensor-core tile product, and runs the one that suits the search.
+#include "cuda/collectors/list.h"
+#include "cuda/collectors/two_least.h"
+#include "cuda/products/list.h"
+
+namespace vqcore::cuda {
+
+Tiling TensorPath::tiling(const Search& search) {
+  Tiling result{};
+  with_tensor_plan(search, [&](const auto& plan) { result = plan.tiling(); });
+  return result;
+}
+
+template <class Collector>
+void TensorPath::screen(const Search& search, const Pass& pass, const Collector& collector,
+                        void* stream) {
+  const PerProblem<CodeTerms> terms = search.packed.distinct;
+  with_tensor_plan(search,
+                   [&](const auto& plan) { plan.screen(search, pass, terms, collector, stream); });
+}
+
+template void TensorPath::screen(const Search&, const Pass&, const TwoLeast&, void*);
+
+#define VQCORE_COMPILE(Collector) \
+  template void TensorPath::screen(const Search&, const Pass&, const Collector<float>&, void*);
+VQCORE_COLLECTORS(VQCORE_COMPILE)
+
+}  // namespace vqcore::cuda

@@ -67,15 +67,20 @@ VQ_DEVICE T warp_reduce(T value, Combine combine) {
   return value;
 }
 
-// The sum over this lane and those before it.
-template <class T>
-VQ_DEVICE T warp_running_sum(T value) {
+// Combines this lane with those before it.
+template <class T, class Combine>
+VQ_DEVICE T warp_scan(T value, Combine combine) {
 #pragma unroll
   for (int step = 1; step < kWarp; step *= 2) {
     const T before = __shfl_up_sync(kWholeWarp, value, step);
-    if (lane() >= step) value += before;
+    if (lane() >= step) value = combine(value, before);
   }
   return value;
+}
+
+template <class T>
+VQ_DEVICE T warp_running_sum(T value) {
+  return warp_scan(value, Add{});
 }
 
 // Replaces each value by the sum of those before it, and returns the total.

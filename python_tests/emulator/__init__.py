@@ -33,6 +33,8 @@ class Counts(ctypes.Structure):
             "host_copies",
             "tensor_core_products",
             "ldmatrix_bank_conflicts",
+            "barriers",
+            "warp_meetings",
         )
     )
 

@@ -86,14 +86,25 @@ int64_t real_bytes(const Rows& a, const Rows& b) {
 }
 
 void poison_outputs(const NearestParams& p) {
-  poison_output(p.indices, p.x, p.x.count, 8);
-  poison_output(p.distances, p.x, p.x.count, real_bytes(p.x, p.codebook));
+  poison_output(p.indices, p.x, p.x.count * p.k, 8);
+  poison_output(p.distances, p.x, p.x.count * p.k, real_bytes(p.x, p.codebook.codes));
+  poison_output(p.ambiguous, p.x, p.x.count, 1);
+}
+
+void poison_outputs(const PackedSizeParams& p) { poison(p.bytes, 8); }
+
+void poison_outputs(const PrepareParams& p, Runtime& runtime) {
+  int64_t bytes;
+  kernels->packed_size({p.codes, &bytes}, runtime);
+  poison_output(p.packed, p.codes, bytes, 1);
 }
 
 void poison_outputs(const QuantizeParams& p) {
   poison_output(p.quantized, p.x, p.x.count * p.x.dim, element_size(p.x.dtype));
   poison_output(p.indices, p.x, p.x.count, 8);
-  for (void* loss : {p.commitment_loss, p.codebook_loss}) poison(loss, real_bytes(p.x, p.codebook));
+  for (void* loss : {p.commitment_loss, p.codebook_loss}) {
+    poison(loss, real_bytes(p.x, p.codebook.codes));
+  }
 }
 
 void poison_outputs(const QuantizeBackwardParams& p) {
@@ -146,11 +157,17 @@ void poison_outputs(const TopWordsParams& p) {
   poison_output(p.words, hidden, hidden.count * p.k, 8);
 }
 
+// Most outputs' sizes follow from the params alone.
+template <class Params>
+void poison_outputs(const Params& params, Runtime&) {
+  poison_outputs(params);
+}
+
 template <auto launcher, class Params>
 void run(const Params& params, Runtime& host) {
   const std::lock_guard lock(one_op_at_a_time);
-  poison_outputs(params);
   DeviceRuntime runtime(host);
+  poison_outputs(params, runtime);
   run_to_completion([&] { (kernels->*launcher)(params, runtime); });
 }
 

@@ -289,6 +289,7 @@ int lane() { return running->lane; }
 void meet_warp(uint32_t mask, Collective collective, void* operands, Site site) {
   Thread& self = *running;
   if (!(mask >> self.lane & 1)) fail("a lane is missing from its own mask", site);
+  ++counts.warp_meetings;
   self.mask = mask;
   self.collective = collective;
   self.site = site;
@@ -305,6 +306,7 @@ Votes meet_block(bool vote, Site site) {
     text << "the block is split between this barrier and the one at " << barrier_site;
     fail(text.str(), site);
   }
+  ++counts.barriers;
   self.site = barrier_site = site;
   ++(vote ? votes.yes : votes.no);
   release_block_if_met();

@@ -30,8 +30,42 @@ def test_nearest_and_quantize_never_wait_for_the_device(path):
     assert (counts.tensor_core_products > 0) == (path == "tensor")
 
 
+def top_k(x, codebook):
+    return vqcore.nearest(x[:20], codebook, k=5, metric="cosine")
+
+
+def prepare_and_quantize(x, codebook):
+    return vqcore.quantize(x, vqcore.prepare(codebook, metric="inner_product"))
+
+
 @PATHS
-@pytest.mark.parametrize("op", [vqcore.nearest, vqcore.quantize])
+@pytest.mark.parametrize("op", [top_k, prepare_and_quantize])
+def test_the_other_searches_never_wait_for_the_device(op, path):
+    with emulator.emulate("sm_90", path=path):
+        op(*problem())
+        counts = emulator.counts()
+    assert counts.launches > 0
+    assert (counts.synchronisations, counts.host_copies) == (0, 0)
+    assert (counts.tensor_core_products > 0) == (path == "tensor")
+
+
+@pytest.mark.parametrize(("metric", "saved"), [("euclidean", 2), ("cosine", 3)])
+def test_a_prepared_codebook_is_not_packed_again(metric, saved):
+    """It saves finding the transform, summarising the codes if the metric does, and packing."""
+    x, codebook = problem()
+    with emulator.emulate("sm_90", path="tensor"):
+        prepared = vqcore.prepare(codebook, metric=metric)
+
+    def launches(codes):
+        with emulator.emulate("sm_90", path="tensor"):
+            vqcore.nearest(x[:5], codes, metric=metric)
+            return emulator.counts().launches
+
+    assert launches(prepared) == launches(codebook) - saved
+
+
+@PATHS
+@pytest.mark.parametrize("op", [vqcore.nearest, vqcore.quantize, top_k])
 def test_captured_launches_replay_on_new_inputs(op, path):
     static = torch.zeros_like(problem())
     expected = {seed: op(*problem(seed)) for seed in (1, 2)}
@@ -42,6 +76,21 @@ def test_captured_launches_replay_on_new_inputs(op, path):
             static.copy_(problem(seed))
             emulator.replay()
             torch.testing.assert_close(results, expected[seed])
+
+
+@PATHS
+@pytest.mark.parametrize("k", [1, 5])
+def test_a_captured_search_of_a_prepared_codebook_replays_on_new_rows(k, path):
+    x, codebook = problem()
+    expected = vqcore.nearest(x[:20], codebook, k=k, metric="inner_product")
+    static = torch.zeros_like(x[:20])
+    with emulator.emulate("sm_90", path=path):
+        prepared = vqcore.prepare(codebook, metric="inner_product")
+        with emulator.capture():
+            results = vqcore.nearest(static, prepared, k=k)
+        static.copy_(x[:20])
+        emulator.replay()
+    torch.testing.assert_close(results, expected)
 
 
 def test_lloyd_waits_only_every_few_iterations():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import vqcore
+from vqcore.ops.sums import moving_averages
 
 pytestmark = pytest.mark.cuda
 
@@ -18,6 +19,21 @@ def step(x, codebook):
     return [part.detach() for part in result] + list(torch.autograd.grad(loss, (x, codebook)))
 
 
+def top_k(x, codebook):
+    return vqcore.nearest(x, codebook, k=10, metric="cosine")
+
+
+def prepared(x, codebook):
+    codes = vqcore.prepare(codebook, metric="inner_product")
+    return [*vqcore.nearest(x, codes), *vqcore.nearest(x, codes, k=100)]
+
+
+def averages(x, codebook):
+    ones = torch.ones_like(codebook[:, 0])
+    state = [codebook.clone(), ones.clone(), ones.clone(), ones.long()]
+    return [moving_averages(x, vqcore.nearest(x, codebook).indices, *state, 0.9), *state]
+
+
 def lloyd(x, codebook):
     return vqcore.lloyd(x, codebook[:20], max_iters=3)
 
@@ -26,9 +42,11 @@ def seed(x, codebook):
     return [vqcore.seed_centroids(x, 20, seed=1)]
 
 
+ASYNCHRONOUS = [vqcore.nearest, step, top_k, prepared, averages]
+
 shapes = pytest.mark.parametrize("shape", SHAPES, ids=["few_rows", "many_rows"])
-all_ops = pytest.mark.parametrize("op", [vqcore.nearest, step, lloyd, seed])
-asynchronous_ops = pytest.mark.parametrize("op", [vqcore.nearest, step])
+all_ops = pytest.mark.parametrize("op", [*ASYNCHRONOUS, lloyd, seed])
+asynchronous_ops = pytest.mark.parametrize("op", ASYNCHRONOUS)
 
 
 def problem(shape, seed=0):

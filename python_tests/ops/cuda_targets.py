@@ -41,11 +41,15 @@ def _targets(path, devices):
 
 _TENSOR = _targets("tensor", {"sm_86": "sm_86", "sm_90": "sm_90", "small_sm_90": SMALL_HOPPER})
 _PLAIN = _targets("plain", {"sm_75": "sm_75", "sm_90": "sm_90"})
+_ONE_EACH = _targets("tensor", {"sm_90": "sm_90"}) + _targets("plain", {"sm_75": "sm_75"})
 
 # Each gives a test `run(function, *arguments)`, which takes and returns CPU tensors.
 on_tensor_cores = pytest.mark.parametrize("run", _TENSOR)
 on_plain_path = pytest.mark.parametrize("run", _PLAIN)
+on_each_path = pytest.mark.parametrize("run", _ONE_EACH)
 on_both_paths = pytest.mark.parametrize("run", _TENSOR + _PLAIN)
+
+metrics = pytest.mark.parametrize("metric", ["euclidean", "cosine", "inner_product"])
 
 
 def assert_same_bits(actual, expected):

@@ -3,7 +3,7 @@
 import emulator
 import pytest
 import torch
-from cuda_targets import on_both_paths, on_tensor_cores
+from cuda_targets import metrics, on_both_paths, on_each_path, on_tensor_cores
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -103,6 +103,60 @@ def test_outliers_past_float16_and_past_the_screen_can_win(run, size):
     assert_exact(run, x, codebook, winners=30)
 
 
+def assert_exact_top_k(run, x, codebook, k, metric, *, answers):
+    def search(x, codebook, nearest=vqcore.nearest):
+        return nearest(x, codebook, k=k, metric=metric)
+
+    x, codebook = x.float(), codebook.float()
+    expected = search(x, codebook, reference.nearest)[0]
+    assert len(expected.sort().values.unique(dim=0)) >= answers
+    assert torch.equal(run(search, x, codebook)[0], expected)
+
+
+def of_unit_length(vectors, column):
+    """An eighth of each, and the rest of its length in one of two more columns."""
+    rest = (1 - (vectors / 8).square().sum(1, keepdim=True)).sqrt()
+    return torch.cat([vectors / 8, rest * torch.eye(2)[column]], 1)
+
+
+@on_each_path
+@metrics
+@pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.parametrize("rounded", ["rows", "codes"])
+def test_rounding_that_points_at_the_loser_of_the_last_place(run, metric, k, rounded):
+    """The first two cases again, on unit vectors, which every metric embeds and ranks alike."""
+    dim = 60
+    along = signs(dim)
+    across = along * (torch.arange(dim) % 2 * 2 - 1)
+    steps = (torch.arange(dim)[:, None] > torch.arange(dim)).double()
+    leaning = across * (1 + 2 * HALF_ULP) + along * ALMOST_A_TIE
+    if rounded == "rows":
+        x, rival = leaning - along * HALF_ULP * steps, along
+    else:
+        x, rival = along * (1 + 2 * HALF_ULP) - across * HALF_ULP * steps, leaning
+    x, rivals = of_unit_length(x, 0), of_unit_length(torch.stack([rival, -rival]), 1)
+
+    # Enough losers to need a screen, so sparse that the centre stays at zero.
+    axes = torch.eye(dim + 2) * x[0].sign()
+    codebook = torch.cat([rivals, axes[dim : dim + k - 1], -axes[:36]])
+    assert_exact_top_k(run, x, codebook[torch.randperm(len(codebook))], k, metric, answers=2)
+
+
+@on_each_path
+@metrics
+@pytest.mark.parametrize("k", [1, 2])
+@pytest.mark.parametrize("mean", [0, 100])
+def test_rows_on_the_boundary_of_the_last_place(run, metric, k, mean):
+    codebook = torch.randn(150, 48, dtype=torch.float64) + mean
+    codebook *= codebook[0].norm() / codebook.norm(dim=1, keepdim=True)  # all metrics then agree
+    first, second, best = codebook[torch.rand(80, 150).argsort()[:, :3].T]
+    x = (first + second) / 2 + (k - 1) * 0.8 * (best - codebook.mean(0))
+    gap = first - second
+    x -= gap * (x * gap).sum(1, keepdim=True) / gap.square().sum(1, keepdim=True)
+    x += signs(80)[:, None] * torch.logspace(-9, -3, 80)[:, None] * gap
+    assert_exact_top_k(run, x, codebook, k, metric, answers=60)
+
+
 def with_row(tensor, index, value):
     return tensor.index_fill(0, torch.tensor([index]), value)
 
@@ -134,6 +188,63 @@ def test_the_first_pass_decides_seven_rows_in_eight(case):
     x, codebook = EASY_FOR_THE_SCREEN[case](torch.randn(1024, 32), torch.randn(128, 32))
     one_pass = 1024 * 128 * 32 // (16 * 8 * 16)
     assert one_pass <= tensor_core_products(vqcore.nearest, x, codebook) <= one_pass * 9 // 8
+
+
+def in_runs_of_neighbours(x, codebook):
+    centres = torch.randn(len(codebook) // 128, x.shape[1])
+    return x + centres[:1], codebook + 3 * centres.repeat_interleave(128, 0)
+
+
+EASY_FOR_EVERY_METRIC = {
+    **{case: EASY_FOR_THE_SCREEN[case] for case in ["gaussian", "mean 1000", "scale 1e-15"]},
+    **{case: EASY_FOR_THE_SCREEN[case] for case in ["tiny codes", "a NaN code"]},
+    "zero codes": lambda x, c: (x, c * (torch.arange(len(c)) % (len(c) // 14) > 0)[:, None]),
+}
+
+
+def work(path, x, codebook, metric, k, prepared=False):
+    with emulator.emulate("sm_86", path=path):
+        codes = vqcore.prepare(codebook, metric=metric) if prepared else codebook
+        vqcore.nearest(x, codes, k=k, metric=metric)
+        return emulator.counts()
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("prepared", [False, True])
+@metrics
+@pytest.mark.parametrize("case", EASY_FOR_EVERY_METRIC)
+def test_the_first_pass_decides_seven_rows_in_eight_by_any_metric(case, metric, prepared):
+    x, codebook = EASY_FOR_EVERY_METRIC[case](torch.randn(1024, 32), torch.randn(128, 32))
+    one_pass = 1024 * 128 * 32 // (16 * 8 * 16)
+    products = work("tensor", x, codebook, metric, None, prepared).tensor_core_products
+    assert one_pass <= products <= one_pass * 9 // 8
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("path", ["tensor", "plain"])
+@metrics
+@pytest.mark.parametrize("case", [*EASY_FOR_EVERY_METRIC, "runs of neighbours"])
+def test_no_list_of_candidates_overflows(case, metric, path):
+    """A further screen would add barriers, and each distance that is computed adds meetings."""
+    make = EASY_FOR_EVERY_METRIC.get(case, in_runs_of_neighbours)
+    x, codebook = make(torch.randn(64, 16), torch.randn(2048, 16))
+    done, idle = (work(path, rows, codebook, metric, 10) for rows in (x, x * torch.nan))
+    assert done.barriers == idle.barriers
+
+    few_codes = work(path, torch.randn(64, 16), torch.randn(48, 16), metric, 10)  # not screened
+    assert done.warp_meetings - idle.warp_meetings < few_codes.warp_meetings
+
+
+@pytest.mark.emulator
+@pytest.mark.parametrize("path", ["tensor", "plain"])
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+@pytest.mark.parametrize("k", [1, 10])
+def test_zero_rows_cost_no_exact_search(metric, k, path):
+    """One would take eight times the meetings, or more."""
+    x, codebook = torch.randn(64, 16), torch.randn(1024, 16)
+    zero, usual = (work(path, rows, codebook, metric, k) for rows in (0 * x, x))
+    assert zero.barriers <= usual.barriers
+    assert zero.warp_meetings < 2 * usual.warp_meetings
 
 
 @pytest.mark.emulator

@@ -6,7 +6,8 @@ import torch
 from cuda_targets import SMALL_HOPPER, assert_same_bits, emulated, on_both_paths, on_tensor_cores
 
 import vqcore
-from vqcore.ops.assignment import contested
+from vqcore.ops.assignment import ambiguous
+from vqcore.ops.codebooks import EUCLIDEAN
 
 
 def assert_matches_the_cpu(run, x, codebook):
@@ -50,13 +51,15 @@ def test_every_position_in_a_tile_can_win(run):
 
 @on_both_paths
 def test_a_rival_too_close_for_float16_is_seen_at_every_position(run):
-    # Codes i and i ^ step differ by less than float16 resolves. The steps put them in one thread,
-    # in one team, in two warps and in two tiles.
+    # The codes at positions i and i ^ step differ by less than float16 resolves. The steps put them
+    # in one thread, in one team, in two warps and in two tiles.
     steps = [1, 2, 8, 56, 64, 128]
     numbers, codebook = torch.arange(256), torch.randn(len(steps), 256, 16)
     for codes, step in zip(codebook, steps, strict=True):
         codes.copy_(codes[numbers.minimum(numbers ^ step)] + 1e-5 * torch.randn(256, 16))
-    assert (run(vqcore.nearest, codebook, codebook)[0] == numbers).all()
+    scattered = codebook[:, numbers * 159 % 256]  # as CodeOrder does for tensor cores
+    for codes in (codebook, scattered):
+        assert (run(vqcore.nearest, codes, codes)[0] == numbers).all()
 
 
 @on_both_paths
@@ -159,5 +162,5 @@ def test_an_unknown_path_is_refused():
 def test_the_profiler_sees_which_rows_were_ambiguous(run):
     codes = torch.eye(8)
     x = torch.stack([codes[3], (codes[0] + codes[1]) / 2])
-    (flags,) = run(lambda x, codes: [contested(x, codes)], x, codes)
+    (flags,) = run(lambda x, codes: [ambiguous(x, codes, EUCLIDEAN)], x, codes)
     assert flags.tolist() == [False, True]

@@ -1,5 +1,5 @@
 // Finds each row's best code within the plain screen's own launch, which suits small searches.
-// A thread follows one class of codes, those with the same index modulo the threads that share a
+// A thread follows one class of codes, those with the same position modulo the threads that share a
 // row, and keeps the class's two least bounds. Then a team refines each row.
 #pragma once
 
@@ -11,6 +11,7 @@ namespace vqcore::cuda {
 
 template <class Real>
 struct ClassLeaders {
+  static constexpr Bound kBound = Bound::kLower;
   static constexpr bool kOneJobABlock = false;
 
   // Each row's list gets the best code of each split. If it is null, there is one split, whose best
@@ -28,7 +29,7 @@ class ClassLeaders<Real>::Epilogue {
 
   struct Leaders {
     Real best, second;
-    int code;
+    int position;
   };
 
   // It takes the place of the product's tiles. One of padding spreads the rows over the banks.
@@ -47,7 +48,7 @@ class ClassLeaders<Real>::Epilogue {
 
   // A NaN fails the comparison and is dropped by fmin.
   template <class Bounds>
-  VQ_DEVICE void take(Bounds& bounds, int first_code) {
+  VQ_DEVICE void take(Bounds& bounds, int first_position) {
 #pragma unroll
     for (int code = 0; code < Product::kOwnCodes; ++code) {
 #pragma unroll
@@ -57,7 +58,7 @@ class ClassLeaders<Real>::Epilogue {
         const bool leads = bound < own.best;
         own.second = fmin(own.second, leads ? own.best : bound);
         own.best = leads ? bound : own.best;
-        own.code = leads ? first_code + Product::own_code(code) : own.code;
+        own.position = leads ? first_position + Product::own_code(code) : own.position;
       }
     }
   }
@@ -88,14 +89,15 @@ class ClassLeaders<Real>::Epilogue {
   // From the least bound of a code that is screened.
   VQ_DEVICE Real threshold(const Leaders* classes) const {
     Real least = INFINITY;
-    int code = -1;
+    int position = -1;
     for (int i = 0; i < kClasses; ++i) {
       if (classes[i].best >= least || classes[i].best == -INFINITY) continue;
       least = classes[i].best;
-      code = classes[i].code;
+      position = classes[i].position;
     }
-    if (code < 0) return INFINITY;
+    if (position < 0) return INFINITY;
     const Search& search = job_.search;
+    const int code = search.order.code_at(position);
     return plain_threshold<Real>(search, job_.problem,
                                  least + plain_bounds_gap(search, job_.problem, code));
   }
@@ -108,9 +110,9 @@ class ClassLeaders<Real>::Epilogue {
     int candidates = 0, leader = -1;
     for (int i = 0; i < kClasses; ++i) {
       candidates += (classes[i].best <= limit) + (classes[i].second <= limit);
-      if (classes[i].best <= limit) leader = classes[i].code;
+      if (classes[i].best <= limit) leader = classes[i].position;
     }
-    if (candidates == 1) return leader;
+    if (candidates == 1) return search.order.code_at(leader);
     if (limit == INFINITY) {
       const Vector x = vector_at(search.x, job_.problem, row);
       if (!is_finite_vector<Real>(x)) return -1;
@@ -127,10 +129,10 @@ class ClassLeaders<Real>::Epilogue {
       const Leaders each = classes[residue];
       if (each.best > limit) continue;
       const bool whole = each.second <= limit;
-      const int stop = whole ? end : each.code + 1;
+      const int stop = whole ? end : each.position + 1;
 #pragma unroll 1
-      for (int code = whole ? first + residue : each.code; code < stop; code += kClasses) {
-        best.offer(code);
+      for (int at = whole ? first + residue : each.position; at < stop; at += kClasses) {
+        best.offer(search.order.code_at(at));
       }
     }
     return best.code();

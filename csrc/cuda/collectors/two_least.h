@@ -1,4 +1,4 @@
-// Keeps each row's two least lower bounds, and the code of the least.
+// Keeps each row's two least lower bounds, and the position of the least.
 #pragma once
 
 #include "cuda/search/screen.h"
@@ -9,11 +9,11 @@ namespace vqcore::cuda {
 // Those of one row, over one part of the codebook.
 struct Leaders {
   float best, second;
-  int code;
+  int position;
 
   VQ_DEVICE void merge(const Leaders& other) {
     second = fminf(fminf(second, other.second), fmaxf(best, other.best));
-    if (other.best < best) code = other.code;
+    if (other.best < best) position = other.position;
     best = fminf(best, other.best);
   }
 };
@@ -21,6 +21,7 @@ struct Leaders {
 // A bound's lowest bits, its index bits, are replaced by which of the thread's codes it is for, so
 // that following the best code costs one instruction a bound.
 struct TwoLeast {
+  static constexpr Bound kBound = Bound::kLower;
   static constexpr bool kOneJobABlock = true;
   static constexpr uint32_t kIndexBits = 15;  // four bits, which tensor_sum_error allows for
 
@@ -49,7 +50,7 @@ class TwoLeast::Epilogue {
   }
 
   template <class Bounds>
-  VQ_DEVICE void take(Bounds& bounds, int first_code) {
+  VQ_DEVICE void take(Bounds& bounds, int first_position) {
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
       float best = INFINITY;
@@ -68,7 +69,7 @@ class TwoLeast::Epilogue {
       for (int code = 0; code < kOwnCodes; ++code) {
         gap = min(gap, bit_cast<uint32_t>(__fsub_rd(bounds.at(row, code), best)));
       }
-      leaders_[row].merge({best, __fadd_rd(best, bit_cast<float>(gap)), first_code});
+      leaders_[row].merge({best, __fadd_rd(best, bit_cast<float>(gap)), first_position});
     }
   }
 
@@ -80,12 +81,12 @@ class TwoLeast::Epilogue {
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
       Leaders mine = leaders_[row];
-      mine.code += Product::own_code(bit_cast<uint32_t>(mine.best) & kIndexBits);
+      mine.position += Product::own_code(bit_cast<uint32_t>(mine.best) & kIndexBits);
 #pragma unroll
       for (int step = 1; step < kTeam; step *= 2) {
         mine.merge({__shfl_xor_sync(kWholeWarp, mine.best, step),
                     __shfl_xor_sync(kWholeWarp, mine.second, step),
-                    __shfl_xor_sync(kWholeWarp, mine.code, step)});
+                    __shfl_xor_sync(kWholeWarp, mine.position, step)});
       }
       if (member() == 0 && job_.has_row(Product::own_row(row))) to[Product::own_row(row)] = mine;
     }
@@ -94,7 +95,7 @@ class TwoLeast::Epilogue {
  private:
   const TwoLeast& collector_;
   const Job& job_;
-  Leaders leaders_[kOwnRows];  // `code` is the first of the best one's block, until the end
+  Leaders leaders_[kOwnRows];  // `position` is the first of the best one's block, until the end
 };
 
 }  // namespace vqcore::cuda

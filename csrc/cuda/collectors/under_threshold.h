@@ -8,6 +8,7 @@ namespace vqcore::cuda {
 
 template <class Score>
 struct UnderThreshold {
+  static constexpr Bound kBound = Bound::kLower;
   static constexpr bool kOneJobABlock = false;
 
   // For listed rows: a few jobs for each block, so that the last round of them is short.
@@ -38,7 +39,7 @@ class UnderThreshold<Score>::Epilogue {
 
   // Room is reserved in all the lists before any is written, so that the atomics overlap.
   template <class Bounds>
-  VQ_DEVICE void take(Bounds& bounds, int first_code) {
+  VQ_DEVICE void take(Bounds& bounds, int first_position) {
     unsigned found[kOwnRows] = {};
     int starts[kOwnRows] = {};
 #pragma unroll
@@ -51,7 +52,7 @@ class UnderThreshold<Score>::Epilogue {
     }
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
-      if (found[row]) append(row, starts[row], first_code, found[row]);
+      if (found[row]) append(row, starts[row], first_position, found[row]);
     }
   }
 
@@ -61,7 +62,7 @@ class UnderThreshold<Score>::Epilogue {
   VQ_DEVICE int64_t flat(int row) const { return job_.search.flat(job_.problem, rows_[row]); }
 
   // The one thread that takes a list past its end reports it.
-  VQ_DEVICE void append(int row, int start, int first_code, unsigned found) {
+  VQ_DEVICE void append(int row, int start, int first_position, unsigned found) {
     if (start + __popc(found) > lists_.capacity) {
       if (start <= lists_.capacity && lists_.overflow) {
         lists_.overflow.add(job_.search, job_.problem, rows_[row]);
@@ -71,7 +72,9 @@ class UnderThreshold<Score>::Epilogue {
     }
     int* codes = lists_.codes + flat(row) * lists_.capacity + start;
 #pragma unroll 1
-    for (; found; found &= found - 1) *codes++ = first_code + Product::own_code(__ffs(found) - 1);
+    for (; found; found &= found - 1) {
+      *codes++ = job_.search.order.code_at(first_position + Product::own_code(__ffs(found) - 1));
+    }
   }
 
   const CandidateLists& lists_;

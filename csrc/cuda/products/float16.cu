@@ -20,8 +20,9 @@ VQ_DEVICE float within_half_range(float value) {
   return fabsf(value) >= 0x1p-14f ? fminf(fmaxf(value, -65504.f), 65504.f) : 0.f;
 }
 
+// Adding zero gives -0 the bits of 0.
 VQ_DEVICE uint32_t mixed(uint32_t hash, float value) {
-  hash = (hash ^ bit_cast<uint32_t>(value)) * 0x9e3779b1u;
+  hash = (hash ^ bit_cast<uint32_t>(value + 0.f)) * 0x9e3779b1u;
   return hash ^ hash >> 15;
 }
 
@@ -101,8 +102,9 @@ __global__ void __launch_bounds__(kBlock, 2) pack_rows_kernel(Search search) {
 
 // Equal codes meet in one slot, which keeps the lowest of them. Each meeting retires the higher.
 template <class Real>
-VQ_DEVICE void retire_duplicate(const Rows& codebook, int64_t problem, int code, uint32_t hash,
-                                int* seen, CodeTerms* terms) {
+VQ_DEVICE void retire_duplicate(const Search& search, int64_t problem, int code, uint32_t hash,
+                                int* seen) {
+  const Rows& codebook = search.codes;
   const int64_t slots = seen_slots(codebook.count);
   __threadfence();  // this code's terms are written before anyone can retire it
   for (int probe = 0; probe < kMaxProbes; ++probe) {
@@ -116,7 +118,7 @@ VQ_DEVICE void retire_duplicate(const Rows& codebook, int64_t problem, int code,
     if (member() == 0) {
       const int retired = greater(atomicMin(slot, code + 1) - 1, code);
       __threadfence();
-      terms[retired] = {kAbsentCodeScore, 0};
+      search.packed.distinct[problem][search.order.position_of(retired)] = {kAbsentCodeScore, 0};
     }
     return;
   }
@@ -132,36 +134,46 @@ VQ_DEVICE CodeTerms lower_terms(const Measures& measures, const Embedding& embed
   return {far ? kFarCodeScore : kUnscreenedCodeScore, 0};
 }
 
+// And an upper one.
+VQ_DEVICE CodeTerms upper_terms(const Measures& measures, const Embedding& embedding, int64_t dim) {
+  if (!(measures.square <= kMaxScreenedSquare)) return {kAbsentCodeScore, 0};
+  return {embedding.centres_rows ? measures.square / 2 * (1 + tensor_bias_error(dim)) : 0,
+          -tensor_code_error(measures.square, measures.residual, dim)};
+}
+
 // One team a code, padding included.
 template <class Real>
 __global__ void __launch_bounds__(kBlock, 2) pack_codes_kernel(Search search, int* seen) {
   const Rows& codes = search.codes;
   const PackedCodes& packed = search.packed;
-  const int64_t padded = round_up(codes.count, kPanelCodes), problem = team_in_grid() / padded;
-  const int code = int(team_in_grid() % padded);
+  const int64_t padded = padded_count(codes.count), problem = team_in_grid() / padded;
+  const int position = int(team_in_grid() % padded);
+  const int code = position < codes.count ? search.order.code_at(position) : -1;
   if (!is_active(search.active, problem)) return;
 
-  constexpr int kChunkStride = kPanelCodes * kChunkPieces;
-  Piece* piece = first_piece(packed.pieces[problem], codes.dim, kPanelCodes, code);
+  const int64_t chunk_stride = padded * kChunkPieces;
+  Piece* piece = first_piece(packed.pieces[problem], codes.dim, padded, position);
   Measures measures{};
-  if (code < codes.count) {
+  if (code >= 0) {
     const Real factor = packed.summaries ? Real(packed.summaries[problem][code].factor) : 1;
     const Centring<Real> centring(search, problem);
-    measures = pack_vector(vector_at(codes, problem, code), factor, centring, piece, kChunkStride);
+    measures = pack_vector(vector_at(codes, problem, code), factor, centring, piece, chunk_stride);
     // A zero code has its unit length along an axis of its own, as in summaries.cu.
     if (factor == 0 && search.embedding.centres_rows) {
       measures.square += float(centring.scale * centring.scale);
     }
   } else {
-    for (int chunk = 0; chunk < chunk_count(codes.dim); ++chunk) piece[chunk * kChunkStride] = {};
+    for (int chunk = 0; chunk < chunk_count(codes.dim); ++chunk) piece[chunk * chunk_stride] = {};
   }
 
-  const CodeTerms lower = measures.finite ? lower_terms(measures, search.embedding, codes.dim)
-                                          : CodeTerms{kAbsentCodeScore, 0};
-  if (member() == 0) packed.distinct[problem][code] = lower;
-  if (measures.finite) {
-    retire_duplicate<Real>(codes, problem, code, measures.hash, seen, packed.distinct[problem]);
+  if (member() == 0) {
+    const CodeTerms absent{kAbsentCodeScore, 0};
+    packed.lower[problem][position] = packed.distinct[problem][position] =
+        measures.finite ? lower_terms(measures, search.embedding, codes.dim) : absent;
+    packed.upper[problem][position] =
+        measures.finite ? upper_terms(measures, search.embedding, codes.dim) : absent;
   }
+  if (seen && measures.finite) retire_duplicate<Real>(search, problem, code, measures.hash, seen);
 }
 
 }  // namespace
@@ -172,10 +184,10 @@ void pack_float16_rows(const Search& search, void* stream) {
 }
 
 void pack_float16_codes(const Search& search, int* seen, void* stream) {
-  static_assert(kPanelCodes % kBlockTeams == 0);
+  static_assert(kWidestTile % kBlockTeams == 0);
   launch(search.real() == Dtype::kFloat64 ? pack_codes_kernel<double> : pack_codes_kernel<float>,
-         search.codes.batch * round_up(search.codes.count, kPanelCodes) / kBlockTeams, kBlock, 0,
-         stream, search, seen);
+         search.codes.batch * padded_count(search.codes.count) / kBlockTeams, kBlock, 0, stream,
+         search, seen);
 }
 
 }  // namespace vqcore::cuda

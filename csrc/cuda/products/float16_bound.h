@@ -1,5 +1,6 @@
 // The error bounds of the tensor-core tile products. docs/cuda.md derives them. Each sum starts
-// from bias - row_error * code_error and adds -a'.b', which gives a lower bound on the score.
+// from bias - row_error * code_error and adds -a'.b', which gives a lower bound on the score. With
+// the errors added instead, it gives an upper bound.
 #pragma once
 
 #include "cuda/search/metric.h"

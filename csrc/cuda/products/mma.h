@@ -35,6 +35,7 @@ struct Stages {
 
 struct Arguments {
   PerProblem<CodeTerms> terms;
+  int64_t to_next_chunk, to_next_tile;  // in pieces of the codes; the second from a last chunk
   int chunks;
   bool resident;  // a tile's rows stay in shared memory while the codes stream past
 };
@@ -93,15 +94,14 @@ template <int kCodeWarps>
 class Loader {
   using Shared = Stages<kCodeWarps>;
   static constexpr int kTeams = Shared::kThreads / kTeam;
-  static constexpr int kPanelChunk = kPanelCodes * kChunkPieces;
-  static_assert(kPanelCodes % Shared::kCodes == 0);
+  static_assert(kWidestTile % Shared::kCodes == 0);
 
  public:
   VQ_DEVICE Loader(const Arguments& args, const Job& job) : tile_(job.first_tile) {
-    const int first_code = tile_ * Shared::kCodes, in_panel = first_code % kPanelCodes;
+    const int first_position = tile_ * Shared::kCodes;
     codes_ = job.search.packed.pieces[job.problem] + threadIdx.x +
-             (int64_t(first_code - in_panel) * args.chunks + in_panel) * kChunkPieces;
-    terms_ = args.terms[job.problem] + first_code + 2 * threadIdx.x;
+             int64_t(first_position) * kChunkPieces;
+    terms_ = args.terms[job.problem] + first_position + 2 * threadIdx.x;
     const unsigned first_row = unsigned(job.problem) * args.chunks * unsigned(job.search.x.count);
 #pragma unroll
     for (int i = 0; i < kTileRows / kTeams; ++i) {
@@ -118,7 +118,6 @@ class Loader {
       for (int i = 0; i < Shared::kCodes * kChunkPieces; i += Shared::kThreads) {
         ptx::cp_async_16(&shared.codes[stage][place + i], codes_ + i);
       }
-      codes_ += kPanelChunk;
       if (!args.resident || tile_ == job.first_tile) {
         const unsigned plane = chunk_ * unsigned(job.search.x.count) * kChunkPieces;
         const Piece* from = job.search.packed_rows.pieces;
@@ -134,19 +133,16 @@ class Loader {
         }
         terms_ += Shared::kCodes;
       }
-      if (++chunk_ == args.chunks) start_next_tile(args);
+      codes_ += ++chunk_ == args.chunks ? args.to_next_tile : args.to_next_chunk;
+      if (chunk_ == args.chunks) {
+        chunk_ = 0;
+        ++tile_;
+      }
     }
     ptx::cp_async_commit();
   }
 
  private:
-  // The chunks have led one panel on. The next tile starts that panel, or lies beside the last.
-  VQ_DEVICE void start_next_tile(const Arguments& args) {
-    chunk_ = 0;
-    const bool starts_panel = unsigned(++tile_) % (kPanelCodes / Shared::kCodes) == 0;
-    codes_ += Shared::kCodes * kChunkPieces - (starts_panel ? 1 : args.chunks) * kPanelChunk;
-  }
-
   int tile_, chunk_ = 0;
   const Piece* codes_;
   const CodeTerms* terms_;
@@ -266,10 +262,12 @@ class MmaPlan {
   template <class Collector>
   void screen(const Search& search, const Pass& pass, const PerProblem<CodeTerms>& terms,
               const Collector& collector, void* stream) const {
+    const int64_t plane = padded_count(search.codes.count) * kChunkPieces;
+    const int64_t to_next_tile = tiling().codes * kChunkPieces - (chunks_ - 1) * plane;
     launch(wide_ ? screen_kernel<Wide, Collector> : screen_kernel<Narrow, Collector>,
            search.x.batch * pass.blocks_per_problem, wide_ ? Wide::kThreads : Narrow::kThreads,
-           shared_bytes_, stream, search, pass, mma::Arguments{terms, chunks_, resident_},
-           collector);
+           shared_bytes_, stream, search, pass,
+           mma::Arguments{terms, plane, to_next_tile, chunks_, resident_}, collector);
   }
 
  private:

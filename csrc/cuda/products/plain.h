@@ -14,7 +14,9 @@ template <class Real>
 class PlainProduct {
  public:
   using Score = Real;
-  struct Arguments {};
+  struct Arguments {
+    Bound bound;
+  };
 
   // A team loads one row and one code. A thread then multiplies 4 rows by 4 codes, all 16 apart.
   static constexpr int kThreads = kBlock;
@@ -45,14 +47,15 @@ class PlainProduct {
 
   // A row that has no normalizer gets NaN for all its bounds, as do codes past the end.
   template <class Epilogue>
-  static VQ_DEVICE void run(const Arguments&, const Job& job, Epilogue& epilogue) {
+  static VQ_DEVICE void run(const Arguments& args, const Job& job, Epilogue& epilogue) {
     const Search& search = job.search;
     const int count = int(search.codes.count);
     const Vector x = vector_at(search.x, job.problem, job.row(team_in_block()));
     const Real factor = embedding_factor<Real>(x, search.embedding.unit_rows);
 
     for (int tile = job.first_tile; tile < job.end_tile; ++tile) {
-      const int first_code = tile * kCodes, code = lesser(first_code + team_in_block(), count - 1);
+      const int first_position = tile * kCodes;
+      const int code = search.order.code_at(lesser(first_position + team_in_block(), count - 1));
       Bounds bounds{};
       for (int64_t start = 0; start < x.dim; start += Strip<Real>::kWidth) {
         __syncthreads();
@@ -67,10 +70,10 @@ class PlainProduct {
           accumulate(bounds, width, [](Real a, Real b, Real sum) { return fma(-a, b, sum); });
         }
       }
-      if (search.packed.summaries || first_code + kCodes > count) {
-        add_offsets(bounds, job, first_code);
+      if (search.packed.summaries || first_position + kCodes > count) {
+        add_offsets(bounds, args.bound, job, first_position);
       }
-      epilogue.take(bounds, first_code);
+      epilogue.take(bounds, first_position);
     }
   }
 
@@ -134,13 +137,17 @@ class PlainProduct {
     }
   }
 
-  static VQ_DEVICE void add_offsets(Bounds& bounds, const Job& job, int first_code) {
+  static VQ_DEVICE void add_offsets(Bounds& bounds, Bound bound, const Job& job,
+                                    int first_position) {
     const PerProblem<CodeSummary>& summaries = job.search.packed.summaries;
 #pragma unroll
     for (int j = 0; j < kOwnCodes; ++j) {
-      const int code = first_code + own_code(j);
-      Real offset = code < job.search.codes.count ? 0 : NAN;
-      if (summaries && offset == 0) offset = summaries[job.problem][code].lower;
+      const int position = first_position + own_code(j);
+      Real offset = position < job.search.codes.count ? 0 : NAN;
+      if (summaries && offset == 0) {
+        const CodeSummary& summary = summaries[job.problem][job.search.order.code_at(position)];
+        offset = bound == Bound::kLower ? summary.lower : summary.upper;
+      }
 #pragma unroll
       for (int i = 0; i < kOwnRows; ++i) bounds.at(i, j) += offset;
     }

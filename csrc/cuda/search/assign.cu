@@ -27,7 +27,7 @@ void Assigner::keep_rows(Search search) {
 
 void Assigner::assign(const Rows& codes, int64_t* indices, const int* active) {
   if (x_.batch * x_.count == 0) return;
-  Search search(x_, codes, MetricKind::kEuclidean, indices);
+  Search search(x_, {codes, MetricKind::kEuclidean, nullptr}, indices);
   if (!workspace_ && takes_tensor_path(search)) keep_rows(search);
   search.active = active;
   search.packed = transform_;
@@ -37,7 +37,7 @@ void Assigner::assign(const Rows& codes, int64_t* indices, const int* active) {
 
 void measure(const Rows& x, const Rows& codes, int64_t* indices, const int* active, Dtype dtype,
              void* distances, void* stream) {
-  Search search(x, codes, MetricKind::kEuclidean, indices);
+  Search search(x, {codes, MetricKind::kEuclidean, nullptr}, indices);
   search.active = active;
   search.distances = distances;
   measure_best(search, dtype, stream);

@@ -1,5 +1,6 @@
 #include "cuda/search/codebook.h"
 
+#include "cuda/ops.h"
 #include "cuda/path.h"
 #include "cuda/products/float16.h"
 #include "cuda/products/float16_bound.h"
@@ -52,12 +53,14 @@ class Layout {
     const auto visit = [&](bool exists, auto& each, int64_t count) {
       if (exists) function(each, array(each.first, count).bytes());
     };
-    const int64_t padded = round_up(codes_.count, kPanelCodes);
+    const int64_t padded = padded_count(codes_.count);
     visit(parts_.transform, packed.transforms, 1);
     visit(parts_.transform, packed.centres, codes_.dim * element_size(real_));
     visit(parts_.summaries, packed.summaries, codes_.count);
     visit(parts_.float16, packed.pieces, padded * piece_count(codes_.dim));
+    visit(parts_.float16, packed.lower, padded);
     visit(parts_.float16, packed.distinct, padded);
+    visit(parts_.float16, packed.upper, padded);
   }
 
   Rows codes_;
@@ -66,11 +69,23 @@ class Layout {
   int64_t stride_ = 0;
 };
 
+// A prepared codebook has room for what any metric needs on any path of this device. It has float16
+// parts only where the device can make them, which shows in its size.
+Layout prepared_layout(const Rows& codes) {
+  return {codes, working_dtype(codes.dtype, codes.dtype), {true, true, has_tensor_path(codes.dim)}};
+}
+
+void place_prepared(Search& search, const void* bytes) {
+  prepared_layout(search.codes).place(search.packed, static_cast<char*>(const_cast<void*>(bytes)));
+  if (!parts_for(search.metric, false).summaries) search.packed.summaries = {};
+}
+
 void write_parts(const Search& search, Parts parts, Runtime& runtime) {
   void* stream = runtime.stream();
   if (parts.transform) find_transform(search, search.codes, stream);
   if (parts.summaries) summarise_codes(search, stream);
   if (!parts.float16) return;
+  if (search.k > 1) return pack_float16_codes(search, nullptr, stream);
   const int64_t slots = search.codes.batch * seen_slots(search.codes.count);
   int* seen;
   const Workspace workspace = allocate(runtime, array(seen, slots));
@@ -91,6 +106,11 @@ bool takes_tensor_path(const Search& search) {
 }
 
 Workspace pack_codes(Search& search, bool for_tensor_cores, Runtime& runtime) {
+  if (for_tensor_cores) search.order = CodeOrder::scattered(search.codes.count);
+  if (search.prepared && reinterpret_cast<uintptr_t>(search.prepared) % alignof(Piece) == 0) {
+    place_prepared(search, search.prepared);
+    return {};
+  }
   Parts parts = parts_for(search.metric, for_tensor_cores);
   if (search.packed.transforms) parts.transform = false;
   const Layout layout(search.codes, search.real(), parts);
@@ -99,6 +119,23 @@ Workspace pack_codes(Search& search, bool for_tensor_cores, Runtime& runtime) {
   layout.place(search.packed, static_cast<char*>(workspace.get()));
   write_parts(search, parts, runtime);
   return workspace;
+}
+
+void packed_size(const PackedSizeParams& params, Runtime&) {
+  *params.bytes = prepared_layout(params.codes).problem_bytes();
+}
+
+// A search with no rows. What it leaves unused is zeroed, so that no stale memory is handed out.
+void prepare(const PrepareParams& params, Runtime& runtime) {
+  const Rows& codes = params.codes;
+  Rows no_rows = codes;
+  no_rows.count = 0;
+  Search search(no_rows, {codes, params.metric, nullptr}, nullptr);
+  search.order = CodeOrder::scattered(codes.count);
+  place_prepared(search, params.packed);
+  fill_bytes(params.packed, 0, codes.batch * prepared_layout(codes).problem_bytes(),
+             runtime.stream());
+  write_parts(search, parts_for(params.metric, has_tensor_path(codes.dim)), runtime);
 }
 
 }  // namespace vqcore::cuda

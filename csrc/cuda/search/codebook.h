@@ -1,4 +1,4 @@
-// Chooses the path of a search, and packs its codes for that path.
+// Chooses the path of a search, and packs its codes for that path: for one call, or to be kept.
 #pragma once
 
 #include "cuda/search/search.h"
@@ -8,7 +8,8 @@ namespace vqcore::cuda {
 
 bool takes_tensor_path(const Search& search);
 
-// Fills in search.packed, for as long as the result lives. A transform that is there is kept.
+// Fills in search.packed, for as long as the result lives, and gives tensor cores their order. It
+// uses a prepared codebook, and keeps a transform that is already there.
 [[nodiscard]] Workspace pack_codes(Search& search, bool for_tensor_cores, Runtime& runtime);
 
 // Writes the transforms and centres of search.packed. They centre on `centred`, and scale so that

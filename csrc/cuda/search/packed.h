@@ -50,20 +50,25 @@ struct alignas(8) RowTerms {
   float square;  // at least |a|^2; infinite if the row is not screened, NaN if it is not finite
 };
 
-// Codes are packed in panels of this many, whatever the device. A tile's width divides it.
-constexpr int kPanelCodes = 256;
+// Codes are padded to a multiple of this, whatever the device. Every tile's width divides it.
+constexpr int kWidestTile = 256;
 
-// P is K, padded to whole panels.
+VQ_INLINE constexpr int64_t padded_count(int64_t codes) { return round_up(codes, kWidestTile); }
+
+// P is padded_count(K). The arrays of P are by position, in CodeOrder::scattered.
 struct PackedCodes {
   PerProblem<Transform> transforms;   // (1)
   PerProblem<char> centres;           // (d) Real
   PerProblem<CodeSummary> summaries;  // (K)
-  PerProblem<Piece> pieces;           // (P / kPanelCodes, chunks, kPanelCodes, kChunkPieces) of b'
-  PerProblem<CodeTerms> distinct;     // (P) for lower bounds; of equal codes, only the first is in
+  PerProblem<Piece> pieces;           // (chunks, P, kChunkPieces) of b'
+  PerProblem<CodeTerms> lower;        // (P) these make lower bounds
+  PerProblem<CodeTerms> distinct;     // (P) the same, but of equal codes only the first is present
+  PerProblem<CodeTerms> upper;        // (P) these make upper bounds: their errors are negative
 
   PackedCodes from(int64_t problem) const {
     return {transforms.from(problem), centres.from(problem), summaries.from(problem),
-            pieces.from(problem), distinct.from(problem)};
+            pieces.from(problem),     lower.from(problem),   distinct.from(problem),
+            upper.from(problem)};
   }
 };
 

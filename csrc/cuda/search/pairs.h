@@ -37,7 +37,7 @@ struct TeamInOrder {
   static VQ_DEVICE double add_in_order(double total, const Terms& terms) {
 #pragma unroll
     for (int i = 0; i < Terms::kSize; i += 4) {
-#pragma unroll
+#pragma unroll 1
       for (int turn = 0; turn < kTeam; ++turn) {
         total = total + terms.at[i] + terms.at[i + 1] + terms.at[i + 2] + terms.at[i + 3];
         total = from_member(total, turn);

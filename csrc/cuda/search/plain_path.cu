@@ -17,7 +17,7 @@ void PlainPath<Real>::screen(const Search& search, const Pass& pass, const Colle
   using Product = PlainProduct<Real>;
   launch(screen_kernel<Product, Collector>, search.x.batch * pass.blocks_per_problem,
          Product::kThreads, sizeof(typename Product::Shared), stream, search, pass,
-         typename Product::Arguments{}, collector);
+         typename Product::Arguments{Collector::kBound}, collector);
 }
 
 template struct PlainPath<float>;

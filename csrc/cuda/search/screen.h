@@ -9,11 +9,12 @@
 //   kOwnRows, kOwnCodes       a thread's share of each block of bounds that it hands over
 //   own_row(i), own_code(i)   where in the tile those rows are, and in the block those codes
 //   kRowThreads, row_thread() how many threads share a row, and which of them this is
-//   run(arguments, job, epilogue)   calls epilogue.take(bounds, first_code) for each block of
+//   run(arguments, job, epilogue)   calls epilogue.take(bounds, first_position) for each block of
 //                                   bounds, in which bounds.at(row, code) is a Score
 //
 // A collector, in collectors/, says where results go, and has:
 //
+//   kBound               whether it takes lower bounds or upper ones
 //   kOneJobABlock        whether its grid always has a block for each job, which saves registers
 //   Epilogue<Product>    what a thread keeps during a job: made from the collector and the job,
 //                        given take() for each block of bounds, and finish() at the end
@@ -22,6 +23,8 @@
 #include "cuda/search/search.h"
 
 namespace vqcore::cuda {
+
+enum class Bound { kLower, kUpper };
 
 // Which rows a launch screens, and how it shares out the work. Each tile of rows is cut into
 // splits, ranges of code tiles: as many as give `wanted_jobs` for a problem, up to `most_splits`.
@@ -114,6 +117,8 @@ struct Tiling {
 // The two paths. Each is compiled in a file of its own name, for the collectors in
 // collectors/list.h and for the one by which it finds the best code.
 struct TensorPath {
+  using Score = float;
+
   static Tiling tiling(const Search& search);
   template <class Collector>
   static void screen(const Search& search, const Pass& pass, const Collector& collector,
@@ -122,6 +127,8 @@ struct TensorPath {
 
 template <class Real>
 struct PlainPath {
+  using Score = Real;
+
   static Tiling tiling(const Search& search);
   template <class Collector>
   static void screen(const Search& search, const Pass& pass, const Collector& collector,

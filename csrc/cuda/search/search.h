@@ -3,6 +3,7 @@
 
 #include "common/metrics/list.h"
 #include "common/params.h"
+#include "cuda/search/code_order.h"
 #include "cuda/search/packed.h"
 #include "cuda/warp.h"
 
@@ -14,18 +15,29 @@ struct Search {
   Rows codes;  // (B, K, d)
   MetricKind metric;
   Embedding embedding;
+  const void* prepared;  // null, or what `prepare` wrote
+  int k = 1;
 
-  int64_t* indices;             // out (B, N)
-  void* distances = nullptr;    // out (B, N) Real, or null
-  bool* ambiguous = nullptr;    // out (B, N), or null: the rows that the first screen left open
+  int64_t* indices;           // out (B, N, k)
+  void* distances = nullptr;  // out (B, N, k) Real; may be null if k is 1
+  bool* ambiguous = nullptr;  // out (B, N), or null: the rows that the first screen left open
+
+  // For k = 1 alone.
   const int* active = nullptr;  // (B), or null; problems marked 0 are left alone
   const bool* mask = nullptr;   // (B, N), or null; rows marked false get -1, and are not refined
 
+  CodeOrder order;
   PackedCodes packed{};
   PackedRows packed_rows{};
 
-  Search(const Rows& x, const Rows& codes, MetricKind metric, int64_t* indices)
-      : x(x), codes(codes), metric(metric), embedding(embedding_of(metric)), indices(indices) {}
+  Search(const Rows& x, const Codebook& codebook, int64_t* indices)
+      : x(x),
+        codes(codebook.codes),
+        metric(codebook.metric),
+        embedding(embedding_of(metric)),
+        prepared(codebook.packed),
+        indices(indices),
+        order(CodeOrder::natural(codes.count)) {}
 
   VQ_INLINE Dtype real() const { return working_dtype(x.dtype, codes.dtype); }
   VQ_DEVICE int64_t flat(int64_t problem, int row) const { return problem * x.count + row; }

@@ -32,11 +32,11 @@ __global__ void __launch_bounds__(kBlock)
     leaders += problem * parts * count + row;
     Leaders all = leaders[0];
     for (int64_t part = 1; part < parts; ++part) all.merge(leaders[part * count]);
-    const CodeTerms code = search.packed.distinct[problem][all.code];
+    const CodeTerms code = search.packed.distinct[problem][all.position];
     threshold = tensor_threshold(search, problem, terms,
                                  tensor_upper_bound(all.best, terms, code, search.x.dim));
     if (all.best <= threshold && all.second > threshold) {
-      search.indices[flat] = all.code;
+      search.indices[flat] = search.order.code_at(all.position);
       return;
     }
   }

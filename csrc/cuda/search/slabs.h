@@ -20,9 +20,10 @@ struct Slab {
     part.codes.data = whole.codes.row(problem, 0);
     part.x.batch = part.codes.batch = problems;
     part.packed = whole.packed.from(problem);
-    advance(part.indices, first);
+    advance(part.indices, first * part.k);
     if (part.distances) {
-      part.distances = static_cast<char*>(part.distances) + first * element_size(part.real());
+      part.distances =
+          static_cast<char*>(part.distances) + first * part.k * element_size(part.real());
     }
     advance(part.ambiguous, first);
     advance(part.active, problem);

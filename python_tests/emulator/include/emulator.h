@@ -35,6 +35,7 @@ const Device& device();
 
 struct Counts {
   int64_t launches, synchronisations, host_copies, tensor_core_products, ldmatrix_bank_conflicts;
+  int64_t barriers, warp_meetings;  // measures of work, with one for each thread that comes
 };
 
 extern Counts counts;

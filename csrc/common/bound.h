@@ -63,10 +63,4 @@ VQ_INLINE double reported_margin(int64_t dim) {
   return 1 + (sizeof(Real) == 8 ? 4 * defining_error(dim) : 2 * lane_sum_error(dim));
 }
 
-// The defining distance rounds, so it may prefer a code whose true score is this much above that
-// of a code with score at most `score`. `row_square` is at least |a|^2.
-VQ_INLINE double tie_slack(double row_square, double score, int64_t dim) {
-  return 2 * defining_error(dim) * (row_square + 2 * greater(score, 0.0)) + kUnderflowSlack;
-}
-
 }  // namespace vqcore

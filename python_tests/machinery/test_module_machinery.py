@@ -65,7 +65,7 @@ def test_opcheck_of_the_ops_behind_the_modules():
     opcheck(ops._after_search, (state, started, x, quantized, indices, 0.9, True, 1, 2, False))
     opcheck(ops._moving_averages, (x, indices, *state[:4], 0.9))
     opcheck(ops._checked_indices, (indices, 8))
-    opcheck(ops._contested, (x, state[0]))
+    opcheck(ops._ambiguous, (x, state[0], 0))
 
 
 @each_module

@@ -158,7 +158,7 @@ def test_a_bad_option_is_named(options):
 
 @pytest.mark.parametrize("slices", [1, 2])
 def test_the_fused_moving_averages_equal_those_in_torch(slices):
-    """float64 state takes the path that devices and several ranks take."""
+    """float64 state takes the path that several ranks take."""
     fused, plain = (seeded(4, 16, slices=slices, init="random", restart_after=2) for _ in range(2))
     plain.double()
     for step in range(6):

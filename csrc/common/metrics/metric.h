@@ -22,11 +22,12 @@ namespace vqcore {
 // Codes are ranked by their score, bias - a.b, where b = (c - centre) * scale.
 struct Embedding {
   // The vector is first multiplied by normalizer() of its norm. A zero row is then equally far from
-  // all codes, and any other vector that has no normalizer is not screened.
+  // all codes, and a zero code is as far as one at right angles to the row.
+  // Any other vector that has no normalizer is not screened.
   bool unit_rows, unit_codes;
 
   // If so, a = (x - centre) * scale and the bias is |b|^2 / 2, so that |a - b|^2 is |a|^2 plus
-  // twice the score. If not, a = x and the bias is 0.
+  // twice the score. If not, rows must be unit, a = x and the bias is 0.
   bool centres_rows;
 };
 

@@ -1,4 +1,4 @@
-// Work is cut into tasks by its shape alone, so the thread count never changes a result.
+// Work that rounds is cut into tasks by its shape alone, so the thread count changes no result.
 #pragma once
 
 #include <atomic>

@@ -122,7 +122,7 @@ def test_only_rows_with_close_rivals_count_as_settled(bench, tmp_path):
         return json.loads(bench("nearest", *arguments)[1])["results"][0]["settled_share"]
 
     assert share([[-50, 0], [-50, 30], [0, 50], [50, 0], [50, 30]]) == 0
-    # Two pairs, since the frame would zoom in on one.
+    # Two pairs, since the transform would scale up a single one.
     assert share([[-50, 0], [-50, 1e-4], [0, 50], [50, 0], [50, 1e-4]]) == pytest.approx(4 / 5)
 
 

@@ -87,3 +87,22 @@ def test_the_suite_notices_a_fifth_of_a_term_missing_from_the_bound(tree, term):
     header.write_text(header.read_text().replace(term, f"0.8f * {term}"))
     build(tree)
     assert run_tests(tree, "python_tests/ops/test_error_bound.py") == pytest.ExitCode.TESTS_FAILED
+
+
+# A term of a bound, a weaker one, and a test that only that term's absence fails.
+WEAKENED = [
+    ("common/metrics/cosine.h", "chord_error_(scale_ *", "chord_error_(0 *", "normalizing_rounds"),
+    ("common/metrics/inner_product.h", "slack_(2 *", "slack_(0 *", "defining_product_rounds"),
+    ("cpu/isa/refiner.h", "score + 2.25f *", "score + 1.f *", "residuals_along and not metrics"),
+]
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs round nothing")
+def test_the_suite_notices_a_weaker_threshold(tree):
+    for path, term, weaker, _ in WEAKENED:
+        header = tree / "csrc" / path
+        assert header.read_text().count(term) == 1
+        header.write_text(header.read_text().replace(term, weaker))
+    build(tree)
+    for *_, test in WEAKENED:
+        assert run_tests(tree, "python_tests/ops", "-k", test) == pytest.ExitCode.TESTS_FAILED

@@ -17,15 +17,16 @@ class Refiner {
         square_error_(square_error(codes_.dim)) {
     for (int r = 0; r < block.count; ++r) {
       const bool is_searched =
-          block.is_screened(r) || (is_finite(block.rows[r], codes_.dim) && !ties_all(r));
+          block.is_screened(r) || (!ties_all(r) && is_finite(block.rows[r], codes_.dim));
       thresholds_[r] = is_searched ? kOpenThreshold : -__builtin_inff();
     }
   }
 
-  // Whether all codes are equally far from the row, which is then not searched.
+  // Whether all codes are equally far from the row, which is then not searched. Only a float64 row
+  // can have a norm that underflows.
   VQ_INLINE bool ties_all(int r) const {
     return Metric::kEmbedding.unit_rows && block_.norm[r] == 0 &&
-           is_zero(block_.rows[r], codes_.dim);
+           (sizeof(Real) == 4 || is_zero(block_.rows[r], codes_.dim));
   }
 
   VQ_INLINE float threshold(int r) const { return thresholds_[r]; }

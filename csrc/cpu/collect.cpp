@@ -15,9 +15,9 @@ bool collect_range(const Screen<Real>& screen, int64_t begin, int64_t end, Query
   const auto search = wanted.k > 1       ? collectors.best_k[int(screen.metric)]
                       : wanted.runner_up ? collectors.best_and_runner_up
                                          : collectors.best[int(screen.metric)];
-  const Array<char> memory(wanted.k > 1 ? candidate_bytes(wanted.k, end - begin, count) : 0);
-  return search({screen, begin, end, count, upcoming, screen_scratch(screen.codes.dim)},
-                {queries, wanted.k, budget, memory.data()});
+  const Sweep<Real> sweep{screen, begin, end, count, upcoming, screen_scratch(screen.codes.dim)};
+  const Array<char> memory(wanted.k > 1 ? candidate_bytes(sweep, wanted.k) : 0);
+  return search(sweep, {queries, wanted.k, budget, memory.data()});
 }
 
 // `found` has each part's answer, `stride` apart. Their lists lie side by side in `list`.

@@ -36,10 +36,24 @@ VQ_INLINE int64_t candidate_capacity(int64_t k, int64_t codes) {
   return round_up(lesser(6 * k + 256, codes), kDimPadding) + kChunkCodes + kDimPadding;
 }
 
-// A list of two bounds and a code for each row, and for all, two of neighbours and one of places.
-VQ_INLINE int64_t candidate_bytes(int64_t k, int64_t codes, int rows) {
-  return candidate_capacity(k, codes) *
-         int64_t((3 * rows + 1) * sizeof(float) + 2 * sizeof(Neighbour));
+// About half of an L2 cache.
+constexpr int64_t kRefinedBytes = 512 << 10;
+
+// All of them, if the codes outgrow the cache and the rows have many candidates in common.
+template <class Real>
+VQ_INLINE int rows_refined_together(const Sweep<Real>& sweep, int64_t k) {
+  const int64_t codes = sweep.end - sweep.begin;
+  const bool is_large = codes * sweep.screen.codes.dim * int64_t(sizeof(Real)) > kRefinedBytes;
+  return is_large && 2 * k * sweep.rows > codes ? sweep.rows : 1;
+}
+
+// Two bounds and a code for each row's candidates; a place and a neighbour for those being refined;
+// and a neighbour for those being sorted.
+template <class Real>
+VQ_INLINE int64_t candidate_bytes(const Sweep<Real>& sweep, int64_t k) {
+  const int64_t each = sweep.rows * 3 * sizeof(float) + sizeof(Neighbour) +
+                       rows_refined_together(sweep, k) * (sizeof(int32_t) + sizeof(Neighbour));
+  return each * candidate_capacity(k, sweep.end - sweep.begin);
 }
 
 // One step of greedy k-means++: which codes would a few trial rows bring closer, and by how much?

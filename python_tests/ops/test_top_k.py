@@ -109,6 +109,14 @@ def isa(request):
 
 
 @each_metric
+@pytest.mark.parametrize("case", ["one far code", "codes a rounding apart"])
+def test_rows_refined_together_against_codes_that_outgrow_the_cache(isa, metric, case):
+    x, codebook = HOSTILE[case](torch.randn(50, 100), torch.randn(1500, 100))
+    x[1], x[2] = 0, math.nan
+    assert_exact("cpu", x, codebook, k=30, metric=metric)
+
+
+@each_metric
 @pytest.mark.parametrize("prepared", [False, True])
 @pytest.mark.parametrize("case", ["duplicate codes", "mean 1000", "one far code"])
 def test_threads_that_share_the_codes_agree_with_one(isa, set_threads, metric, prepared, case):

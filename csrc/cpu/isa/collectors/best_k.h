@@ -17,18 +17,21 @@ class BestK {
         refiner_(sweep.screen, block),
         k_(request.k),
         capacity_(candidate_capacity(k_, sweep.end - sweep.begin)),
-        measured_(static_cast<Neighbour*>(request.memory)),
-        sorted_(measured_ + capacity_),
-        chosen_(reinterpret_cast<int32_t*>(sorted_ + capacity_)) {
-    float* next = reinterpret_cast<float*>(chosen_ + capacity_);
-    for (int r = 0; r < block.count; ++r, next += 3 * capacity_) {
-      lists_[r] = {next, next + capacity_, reinterpret_cast<int32_t*>(next + 2 * capacity_), 0, k_};
+        together_(rows_refined_together(sweep, k_)),
+        sorted_(static_cast<Neighbour*>(request.memory)) {
+    Neighbour* measured = sorted_ + capacity_;
+    int32_t* chosen = reinterpret_cast<int32_t*>(measured + together_ * capacity_);
+    float* own = reinterpret_cast<float*>(chosen + together_ * capacity_);
+    for (int r = 0; r < block.count; ++r, own += 3 * capacity_) {
+      const int64_t shared = together_ > 1 ? r * capacity_ : 0;
+      lists_[r] = {own, own + capacity_, reinterpret_cast<int32_t*>(own + 2 * capacity_), 0, k_};
+      progress_[r] = {chosen + shared, measured + shared, 0, 0, 0};
       const double radius = request.queries[r].radius;
       if (radius != kNoLimit) refiner_.tighten(r, refiner_.limit_at(r, radius));
     }
   }
 
-  // This and `finish` return how many codes they refined beyond what a good screen leaves.
+  // Returns how many codes it refined beyond what a good screen leaves.
   VQ_INLINE int64_t collect(const Tile& tile) {
     int64_t excess = 0;
     for (int tile_row = 0; tile_row < tile.rows; ++tile_row) {
@@ -46,20 +49,24 @@ class BestK {
     return excess;
   }
 
-  VQ_INLINE int64_t finish(int r, Query<Real>& query) {
-    query.found = 0;
-    if (refiner_.ties_all(r)) {
-      take_first_codes(sweep_, k_, [&](int64_t code) {
-        const double distance = refiner_.measure(r, code).distance;
-        query.neighbours[query.found++] = {{distance, distance, distance}, code};
-      });
-      return 0;
+  // False if the budget ran out with rows still to refine.
+  VQ_INLINE bool finish(Query<Real>* queries, int64_t budget) {
+    for (int first = 0; first < block_.count; first += together_) {
+      if (budget < 0) return false;
+      refine(first, first + together_);
+      for (int r = first; r < first + together_; ++r) {
+        Query<Real>& query = queries[r];
+        query.found = order(r);
+        for (int64_t i = 0; i < query.found; ++i) query.neighbours[i] = sorted_[i];
+        budget -= greater<int64_t>(0, progress_[r].done - 2 * k_);
+        if (!refiner_.ties_all(r)) continue;
+        take_first_codes(sweep_, k_, [&](int64_t code) {
+          const double distance = refiner_.measure(r, code).distance;
+          query.neighbours[query.found++] = {{distance, distance, distance}, code};
+        });
+      }
     }
-    const int64_t refined = lists_[r].length > 0 ? refine(r) : 0;
-    for (; query.found < lesser(refined, k_); ++query.found) {
-      query.neighbours[query.found] = sorted_[query.found];
-    }
-    return greater<int64_t>(0, refined - 2 * k_);
+    return true;
   }
 
  private:
@@ -69,6 +76,14 @@ class BestK {
     int32_t* codes;
     int64_t length;
     int64_t kept;  // by the last pruning, but at least k
+  };
+
+  // How far a row's refining has come.
+  struct Progress {
+    int32_t* chosen;  // places in its list
+    Neighbour* measured;
+    int64_t count, done;
+    float likely;  // the first round took the candidates with lower bounds up to this
   };
 
   // Whether another chunk might not fit.
@@ -133,74 +148,106 @@ class BestK {
   // For when the screen cannot tell the candidates apart.
   VQ_INLINE int64_t keep_only_nearest(int r) {
     List& list = lists_[r];
-    const int64_t refined = refine(r);
+    refine(r, r + 1);
+    const int64_t nearest = order(r);
     list.kept = k_;
-    for (list.length = 0; list.length < lesser(refined, k_); ++list.length) {
+    for (list.length = 0; list.length < nearest; ++list.length) {
       const Neighbour& neighbour = sorted_[list.length];
       list.lower[list.length] = kAlwaysRefine;
       list.upper[list.length] = refiner_.rounded_up(refiner_.limit_at(r, neighbour.high));
       list.codes[list.length] = int32_t(neighbour.index);
     }
-    return refined;
+    return progress_[r].done;
   }
 
-  // Leaves the k nearest candidates first in sorted_, and returns how many it measured. The k
-  // likeliest go first, as their distances give a far tighter threshold than the screen did.
-  __attribute__((noinline)) int64_t refine(int r) {
+  // Each row's k likeliest candidates go first, as their distances give a far tighter threshold
+  // than the screen did.
+  __attribute__((noinline)) void refine(int first, int end) {
+    for (int r = first; r < end; ++r) {
+      const List list = lists_[r];
+      Progress& progress = progress_[r];
+      pad(list.lower, list.length);
+      progress.count = progress.done = 0;
+      progress.likely =
+          list.length <= k_ ? kOpenThreshold : select_limit(list.lower, list.length, k_, k_ / 8);
+      choose(r, -__builtin_inff(), progress.likely);
+    }
+    measure_chosen(first, end);
+
+    for (int r = first; r < end; ++r) {
+      const List list = lists_[r];
+      const Progress progress = progress_[r];
+      if (progress.count == list.length) continue;
+      for (int64_t i = 0; i < progress.count; ++i) {
+        const float limit = refiner_.rounded_up(refiner_.limit_at(r, progress.measured[i].high));
+        list.upper[i] = lesser(list.upper[progress.chosen[i]], limit);
+      }
+      pad(list.upper, progress.count);
+      tighten(r, list.upper, progress.count, k_ / 16);
+      choose(r, progress.likely, refiner_.threshold(r));
+    }
+    measure_chosen(first, end);
+  }
+
+  VQ_INLINE void choose(int r, float above, float up_to) {
     const List list = lists_[r];
-    const auto choose = [&](float above, float up_to) {
-      int64_t count = 0;
-      for (int64_t i = 0; i < list.length; ++i) {
-        chosen_[count] = int32_t(i);
-        count += (list.lower[i] > above) & (list.lower[i] <= up_to);
-      }
-      return count;
-    };
+    int32_t* chosen = progress_[r].chosen;
+    int64_t count = progress_[r].count;
+    for (int64_t i = 0; i < list.length; ++i) {
+      chosen[count] = int32_t(i);
+      count += (list.lower[i] > above) & (list.lower[i] <= up_to);
+    }
+    progress_[r].count = count;
+  }
 
-    pad(list.lower, list.length);
-    const float likely =
-        list.length <= k_ ? kOpenThreshold : select_limit(list.lower, list.length, k_, k_ / 8);
-    int64_t count = choose(-__builtin_inff(), likely);
-    for (int64_t i = 0; i < count; ++i) measured_[i] = refiner_.measure(r, list.codes[chosen_[i]]);
-
-    if (count < list.length) {
-      for (int64_t i = 0; i < count; ++i) {
-        const float limit = refiner_.rounded_up(refiner_.limit_at(r, measured_[i].high));
-        list.upper[i] = lesser(list.upper[chosen_[i]], limit);
-      }
-      pad(list.upper, count);
-      tighten(r, list.upper, count, k_ / 16);
-      const int64_t more = choose(likely, refiner_.threshold(r));
-      for (int64_t i = 0; i < more; ++i) {
-        measured_[count++] = refiner_.measure(r, list.codes[chosen_[i]]);
+  // Several rows take the codes a range at a time, so that each is fetched into the cache once.
+  __attribute__((noinline)) void measure_chosen(int first, int end) {
+    const int64_t row_bytes = sweep_.screen.codes.dim * int64_t(sizeof(Real));
+    const int64_t range = end - first > 1 ? kRefinedBytes / 2 / row_bytes + 1 : sweep_.end;
+    for (int64_t begin = sweep_.begin; begin < sweep_.end; begin += range) {
+      for (int r = first; r < end; ++r) {
+        const Progress progress = progress_[r];
+        const int32_t* codes = lists_[r].codes;
+        int64_t i = progress.done;
+        for (; i < progress.count && codes[progress.chosen[i]] < begin + range; ++i) {
+          progress.measured[i] = refiner_.measure(r, codes[progress.chosen[i]]);
+        }
+        progress_[r].done = i;
       }
     }
-    sort_roughly(count);
-    order_exactly(sweep_.screen, block_.rows[r], sorted_, count, k_, count <= kMaxRanked);
-    return count;
   }
 
-  // Copies measured_ to sorted_, ordering a short list by its distances as float32 sees them.
-  VQ_INLINE void sort_roughly(int64_t count) {
+  // Leaves a refined row's nearest first in sorted_, and returns how many there are, up to k.
+  __attribute__((noinline)) int64_t order(int r) {
+    const int64_t count = progress_[r].done;
+    if (count == 0) return 0;
+    sort_roughly(progress_[r].measured, count);
+    order_exactly(sweep_.screen, block_.rows[r], sorted_, count, k_, count <= kMaxRanked);
+    return lesser(count, k_);
+  }
+
+  // Copies a list to sorted_, ordering a short one by its distances as float32 sees them.
+  VQ_INLINE void sort_roughly(const Neighbour* measured, int64_t count) {
     if (count > kMaxRanked) {
-      for (int64_t i = 0; i < count; ++i) sorted_[i] = measured_[i];
+      for (int64_t i = 0; i < count; ++i) sorted_[i] = measured[i];
       return;
     }
     float keys[kMaxRanked + kLanes];
     int32_t ranks[kMaxRanked], equals[kMaxRanked];
-    for (int i = 0; i < count; ++i) keys[i] = float(measured_[i].low), equals[i] = 0;
+    for (int i = 0; i < count; ++i) keys[i] = float(measured[i].low), equals[i] = 0;
     pad(keys, count);
     rank_keys(keys, int(count), ranks);
-    for (int i = 0; i < count; ++i) sorted_[ranks[i] + equals[ranks[i]]++] = measured_[i];
+    for (int i = 0; i < count; ++i) sorted_[ranks[i] + equals[ranks[i]]++] = measured[i];
   }
 
   const Sweep<Real>& sweep_;
   const RowBlock<Real>& block_;
   Refiner<Metric, Real> refiner_;
   const int64_t k_, capacity_;
-  Neighbour *const measured_, *const sorted_;
-  int32_t* const chosen_;  // places in a list
+  const int together_;
+  Neighbour* const sorted_;
   List lists_[kBlockRows];
+  Progress progress_[kBlockRows];
 };
 
 template <class Metric, class Real>
@@ -211,12 +258,7 @@ bool search_best_k(const Sweep<Real>& sweep, Request<Real> request) {
   const auto collect = [&](const Tile& tile) __attribute__((always_inline)) {
     return (request.budget -= best.collect(tile)) >= 0;
   };
-  if (!for_each_tile(sweep, block, collect)) return false;
-  for (int r = 0; r < block.count; ++r) {
-    if (request.budget < 0) return false;
-    request.budget -= best.finish(r, request.queries[r]);
-  }
-  return true;
+  return for_each_tile(sweep, block, collect) && best.finish(request.queries, request.budget);
 }
 
 }  // namespace vqcore::cpu::VQCORE_ISA

@@ -28,7 +28,7 @@ endif()
 
 add_library(emulator SHARED backend.cpp fibre.cpp grid.cpp stream.cpp tensor_core.cpp
             ${CSRC}/torch/arguments.cpp ${CSRC}/torch/moving_averages.cpp ${CSRC}/torch/ops.cpp
-            ${CSRC}/torch/runtime.cpp ${CSRC}/torch/softmax.cpp)
+            ${CSRC}/torch/residual.cpp ${CSRC}/torch/runtime.cpp ${CSRC}/torch/softmax.cpp)
 target_compile_options(emulator PRIVATE -O2)
 set_source_files_properties(tensor_core.cpp PROPERTIES COMPILE_OPTIONS "-O3;-march=native;-Wno-psabi")
 target_compile_definitions(emulator PRIVATE VQCORE_LIBRARY=vqcore_emulator VQCORE_DISPATCH_KEY=CPU

@@ -91,6 +91,14 @@ void poison_outputs(const NearestParams& p) {
   poison_output(p.ambiguous, p.x, p.x.count, 1);
 }
 
+void poison_outputs(const ResidualParams& p) {
+  const int64_t real = element_size(p.real);
+  poison_output(p.indices, p.x, p.x.count * p.stage_count, 8);
+  poison_output(p.distances, p.x, p.x.count, real);
+  poison_output(p.stage_distances, p.x, p.x.count * p.stage_count, real);
+  poison_output(p.quantized, p.x, p.x.count * p.x.dim, real);
+}
+
 void poison_outputs(const PackedSizeParams& p) { poison(p.bytes, 8); }
 
 void poison_outputs(const PrepareParams& p, Runtime& runtime) {

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import vqcore
+from vqcore.ops.residual import residual_quantize
 from vqcore.ops.sums import moving_averages
 
 pytestmark = pytest.mark.cuda
@@ -28,6 +29,12 @@ def prepared(x, codebook):
     return [*vqcore.nearest(x, codes), *vqcore.nearest(x, codes, k=100)]
 
 
+def residual(x, codebook):
+    stages = codebook.unflatten(0, (3, -1))
+    greedy = vqcore.residual_nearest(x, vqcore.prepare(stages))
+    return [*greedy, *residual_quantize(x, stages.unbind(), 3)]
+
+
 def averages(x, codebook):
     ones = torch.ones_like(codebook[:, 0])
     state = [codebook.clone(), ones.clone(), ones.clone(), ones.long()]
@@ -42,7 +49,7 @@ def seed(x, codebook):
     return [vqcore.seed_centroids(x, 20, seed=1)]
 
 
-ASYNCHRONOUS = [vqcore.nearest, step, top_k, prepared, averages]
+ASYNCHRONOUS = [vqcore.nearest, step, top_k, prepared, residual, averages]
 
 shapes = pytest.mark.parametrize("shape", SHAPES, ids=["few_rows", "many_rows"])
 all_ops = pytest.mark.parametrize("op", [*ASYNCHRONOUS, lloyd, seed])

@@ -14,6 +14,8 @@ class BestCode {
 
   // -1 until a finite code is offered.
   VQ_DEVICE int code() const { return code_; }
+  VQ_DEVICE const Estimate& estimate() const { return estimate_; }
+  VQ_DEVICE const RowDistances<Real>& distances() const { return row_; }
 
   VQ_DEVICE void offer(int code) {
     Estimate estimate = row_.estimate(code);

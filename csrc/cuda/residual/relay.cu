@@ -43,7 +43,7 @@ struct Candidate {
 
 struct Relay {
   int parts;              // of each stage's codes; a team joins each, so at most kBlockTeams
-  int* drawn;             // how many of this launch's jobs have been
+  int* drawn;             // how many jobs this launch's blocks have drawn
   int* progress;          // (N) a stage adds one for each part, and one more to hand the row on
   Candidate* candidates;  // (N, parts)
 };
@@ -51,8 +51,24 @@ struct Relay {
 static_assert(sizeof(Chain) + sizeof(Search) + sizeof(StageBatch) + sizeof(Relay) <= 4096,
               "the limit on a kernel's arguments");
 
-VQ_DEVICE int draw_job(int* drawn) {
-  return int(block_reduce<int64_t>(threadIdx.x == 0 ? atomicAdd(drawn, 1) : 0, Add{}));
+struct Job {
+  int stage, row, part;
+};
+
+struct Shared {
+  ReductionShared reduction;  // block_reduce expects it first
+  Job job;                    // here it takes no registers from the loop over codes
+};
+
+// False once the batch has no more.
+VQ_DEVICE bool draw_job(const Relay& relay, const StageBatch& batch, int rows, Job& job) {
+  if (threadIdx.x == 0) {
+    const int number = atomicAdd(relay.drawn, 1), stage_jobs = rows * relay.parts;
+    job = {batch.first + number / stage_jobs, number % stage_jobs / relay.parts,
+           number % relay.parts};
+  }
+  __syncthreads();
+  return job.stage < batch.first + batch.count;
 }
 
 // Afterwards the block sees all that was written before the steps that it waited for.
@@ -96,39 +112,38 @@ VQ_DEVICE int nearest_in_block(const RowDistances<Real>& row, Candidate& own) {
 template <class Real>
 __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
     relay_kernel(Chain chain, Search search, StageBatch batch, Relay relay) {
-  const int parts = relay.parts, stage_jobs = int(chain.x.count) * parts;
-  for (int job; (job = draw_job(relay.drawn)) < batch.count * stage_jobs;) {
-    const int stage = batch.first + job / stage_jobs;
-    const int row = job % stage_jobs / parts, part = job % parts;
-    const StageBatch::Stage given = batch.stages[job / stage_jobs];
-    search.x = chain.input(stage);
+  Job& job = shared_memory<Shared>().job;
+  const int parts = relay.parts, stage_steps = parts + 1;
+  while (draw_job(relay, batch, int(chain.x.count), job)) {
+    const StageBatch::Stage given = batch.stages[job.stage - batch.first];
+    search.x = chain.input(job.stage);
     search.codes = {given.codes, given.dtype, 1, given.count, chain.x.dim, 0, given.row_stride};
     search.packed.summaries = {given.summaries, 0};
-    const int steps_before = stage * (parts + 1);
-    wait_for(relay.progress + row, steps_before);
+    wait_for(relay.progress + job.row, job.stage * stage_steps);
 
     // Each team goes through its share of the part's codes.
-    BestCode<Real> best(search, 0, row);
-    if (is_finite_vector<Real>(vector_at(search.x, 0, row))) {
+    BestCode<Real> best(search, 0, job.row);
+    if (is_finite_vector<Real>(vector_at(search.x, 0, job.row))) {
 #pragma unroll 1
-      for (unsigned code = part * kBlockTeams + team_in_block(); code < unsigned(given.count);
+      for (unsigned code = job.part * kBlockTeams + team_in_block(); code < unsigned(given.count);
            code += parts * kBlockTeams) {
         best.offer(int(code));
       }
     }
     Candidate own{best.estimate(), best.code()};
-    Candidate* const candidates = relay.candidates + row * parts;
     int code = nearest_in_block(best.distances(), own);
-    if (code < 0 ? threadIdx.x == 0 : own.code == code && member() == 0) candidates[part] = own;
-    if (!step_reaches(relay.progress + row, steps_before + parts)) continue;
+    if (code < 0 ? threadIdx.x == 0 : own.code == code && member() == 0) {
+      relay.candidates[job.row * parts + job.part] = own;
+    }
+    if (!step_reaches(relay.progress + job.row, job.stage * stage_steps + parts)) continue;
 
     // This was the stage's last part.
     own.code = -1;
-    if (team_in_block() < parts) own = candidates[team_in_block()];
+    if (team_in_block() < parts) own = relay.candidates[job.row * parts + team_in_block()];
     code = nearest_in_block(best.distances(), own);
-    if (threadIdx.x == 0) chain.indices[row * chain.stage_count + stage] = code;
-    take_code<Real>(chain, stage, search.codes, row, code, threadIdx.x, kBlock);
-    step_reaches(relay.progress + row, steps_before + parts + 1);
+    if (threadIdx.x == 0) chain.indices[job.row * chain.stage_count + job.stage] = code;
+    take_code<Real>(chain, job.stage, search.codes, job.row, code, threadIdx.x, kBlock);
+    step_reaches(relay.progress + job.row, (job.stage + 1) * stage_steps);
   }
 }
 
@@ -160,7 +175,7 @@ void run_batch(const Chain& chain, int first, const Relay& relay, Runtime& runti
                        int(codes.count), codes.dtype};
   }
   launch(chain.real == Dtype::kFloat64 ? relay_kernel<double> : relay_kernel<float>,
-         chain.x.count * relay.parts, kBlock, sizeof(ReductionShared), runtime.stream(), chain,
+         chain.x.count * relay.parts, kBlock, sizeof(Shared), runtime.stream(), chain,
          stage_search(chain, 0), batch, relay);
 }
 

@@ -43,7 +43,7 @@ def plan(
     if not suites and (cases or not custom):
         suites = [*standard, "quick"] if cases else ["quick"]
     if "all" in suites:
-        suites = [*(suite for suite in standard if suite != "large"), *suites]
+        suites = [*(suite for suite in standard if suite not in ("large", "index")), *suites]
 
     jobs = []
     for op in dict.fromkeys(ops or operations):

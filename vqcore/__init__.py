@@ -2,6 +2,7 @@
 
 from vqcore import nn, reference
 from vqcore._version import __version__
+from vqcore.acceleration import accelerate
 from vqcore.ops import (
     PreparedCodebook,
     build_info,
@@ -18,6 +19,7 @@ from vqcore.ops import (
 __all__ = [
     "PreparedCodebook",
     "__version__",
+    "accelerate",
     "build_info",
     "hierarchical_cross_entropy",
     "kmeans",

@@ -1,0 +1,185 @@
+"""An accelerated model searches the codes that it holds now, wherever it has been."""
+
+import copy
+import gc
+import io
+import pickle
+import weakref
+
+import pytest
+import torch
+from acceleration.small_tokenizers import (
+    ENCODEC,
+    MIMI,
+    assert_exact,
+    assert_same,
+    every_kind,
+    residual_kinds,
+    searches,
+)
+
+from vqcore import accelerate
+from vqcore.acceleration.patch import Patch
+
+
+def used(kind):
+    model = accelerate(kind.build())
+    kind.codes(model, kind.latents())
+    return model
+
+
+def load_each_leaf(kind, model):
+    for ours, other in zip(model.modules(), kind.build(1).modules(), strict=True):
+        if not list(ours.children()):
+            ours.load_state_dict(other.state_dict())
+
+
+def load_parent(kind, model):
+    torch.nn.Sequential(model).load_state_dict(torch.nn.Sequential(kind.build(1)).state_dict())
+
+
+def move_one_code(kind, model):
+    """One that is in use, through `.data`."""
+    codes = kind.codes(model, kind.latents())
+    kind.tables(model)[0].data[codes.flatten()[0]] *= -50
+
+
+WRITES = {
+    "load": lambda kind, model: model.load_state_dict(kind.build(1).state_dict()),
+    "assign": lambda kind, model: model.load_state_dict(kind.build(1).state_dict(), assign=True),
+    "leaves": load_each_leaf,
+    "parent": load_parent,
+    "in place": lambda kind, model: kind.tables(model)[-1].detach()[:, 1:].normal_(),
+    "data": lambda kind, model: kind.tables(model)[-1].data.normal_(),
+    "new data": lambda kind, model: setattr(t := kind.tables(model)[-1], "data", t.data.flip(0)),
+    "numpy": lambda kind, model: kind.tables(model)[-1].detach().numpy().sort(0),
+    "one code": move_one_code,
+}
+
+
+@every_kind
+@pytest.mark.parametrize("write", WRITES)
+def test_writes_are_followed(kind, write):
+    model = used(kind)
+    before = kind.codes(model, kind.latents())
+    WRITES[write](kind, model)
+    assert not torch.equal(kind.codes(model, kind.latents()), before)
+    assert_exact(kind, model)
+
+
+@residual_kinds
+def test_writes_to_inference_tensors_are_followed(kind):
+    with torch.inference_mode():
+        model = used(kind)
+        WRITES["load"](kind, model)
+        assert_exact(kind, model)
+
+
+@residual_kinds
+def test_loading_by_swapping_tensors_still_works(kind, monkeypatch):
+    model = used(kind)
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    WRITES["load"](kind, model)
+    assert_exact(kind, model)
+
+
+@residual_kinds
+@pytest.mark.parametrize("refresh", [accelerate, torch.nn.Module.train])
+def test_a_write_that_cannot_be_seen_is_followed_after_a_refresh(kind, refresh):
+    model = used(kind)
+    kind.tables(model)[-1].data[:, 1:].normal_()
+    assert_exact(kind, refresh(model))
+    assert_exact(kind, model.eval())
+
+
+def test_a_write_to_a_stage_that_was_not_in_use_is_followed():
+    model = used(MIMI)
+    WRITES["data"](MIMI, model)
+    model.quantizer.encode(MIMI.latents(), 2)
+    assert_exact(MIMI, model)
+
+
+def test_mimi_follows_its_counts():
+    model = used(MIMI)
+    MIMI.codebooks(model)[1].cluster_usage.data.uniform_(0.1, 9)
+    assert_exact(MIMI, model)
+
+
+def test_mimi_decodes_with_the_codes_that_were_loaded():
+    model, codes = used(MIMI), torch.randint(64, (2, 5, 9))
+    WRITES["load"](MIMI, model)
+    assert_same(model.quantizer.decode(codes), MIMI.build(1).quantizer.decode(codes))
+
+
+def test_mimi_follows_a_write_to_the_quotient_as_the_library_does():
+    model, plain = used(MIMI), MIMI.build()
+    for each in model, plain:
+        MIMI.codebooks(each)[2].embed.neg_()
+    assert_same(MIMI.codes(model, MIMI.latents()), MIMI.codes(plain, MIMI.latents()))
+
+
+@residual_kinds
+def test_codes_are_prepared_once_even_if_one_is_nan(kind):
+    model = accelerate(kind.build())
+    kind.tables(model)[0][3] = torch.nan
+    assert "_prepare" in searches(kind, model)
+    assert len(searches(kind, model)) == (2 if kind is MIMI else 1)
+
+
+@residual_kinds
+def test_converting_the_model_frees_the_old_codes_at_once(kind):
+    model = used(kind)
+    held = [weakref.ref(p._snapshot) for p in map(Patch.of, model.modules()) if p]
+    model.double()
+    assert held and not any(snapshot() for snapshot in held)
+    assert_exact(kind, model, kind.latents(torch.float64))
+
+
+def test_a_dropped_model_is_freed():
+    table = weakref.ref(ENCODEC.tables(used(ENCODEC))[0])
+    gc.collect()
+    assert table() is None
+
+
+@every_kind
+def test_a_model_on_the_meta_device_can_be_filled_later(kind):
+    model = accelerate(kind.build().to("meta"))
+    WRITES["assign"](kind, model)
+    assert_exact(kind, model)
+
+
+def saved_and_loaded(model):
+    torch.save(model, file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@every_kind
+@pytest.mark.parametrize(
+    "duplicate",
+    [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model)), saved_and_loaded],
+    ids=["deepcopy", "pickle", "torch.save"],
+)
+def test_a_copy_is_accelerated_and_has_its_own_codes(kind, duplicate):
+    model = used(kind)
+    twin = duplicate(model)
+    WRITES["load"](kind, twin)
+    assert searches(kind, twin)
+    assert_exact(kind, twin)
+    assert_same(kind.codes(model, kind.latents()), kind.codes(kind.build(), kind.latents()))
+
+
+def test_a_data_parallel_replica_searches_its_own_codes():
+    model, other = used(ENCODEC), ENCODEC.build(1)
+    replica = model.quantizer._replicate_for_data_parallel()
+    replica.layers = other.quantizer.layers
+    assert_same(replica.encode(ENCODEC.latents()), ENCODEC.exact(other, ENCODEC.latents()))
+
+
+@every_kind
+def test_save_pretrained_writes_a_plain_model(kind, tmp_path):
+    model = used(kind)
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert not searches(kind, loaded)
+    assert_same(loaded.state_dict(), model.state_dict())

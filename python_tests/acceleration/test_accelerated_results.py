@@ -34,11 +34,11 @@ def tensors(output):
 @every_kind
 def test_the_model_keeps_its_classes_weights_and_outputs(kind):
     model, plain = kind.build(), kind.build()
-    random_state = torch.get_rng_state()
+    classes, random_state = list(map(type, model.modules())), torch.get_rng_state()
     assert accelerate(model) is model
     assert torch.equal(torch.get_rng_state(), random_state)
     assert searches(kind, model) and not searches(kind, plain)
-    assert list(map(type, model.modules())) == list(map(type, plain.modules()))
+    assert list(map(type, model.modules())) == classes
     assert_same(tensors(model(kind.signal())), tensors(plain(kind.signal())))
     assert_same(model.state_dict(), plain.state_dict())
     assert kind.codes(model, kind.latents()).is_contiguous()
@@ -64,8 +64,11 @@ def test_codes_are_exact_where_float32_is_not(kind):
     for each in model, plain:
         for table in kind.tables(each):
             table.data.mul_(1e-4).add_(1)
-    for codebook in [*MIMI.codebooks(model), *MIMI.codebooks(plain)] if kind is MIMI else []:
-        codebook.cluster_usage.fill_(1)
+        for name, tensor in each.state_dict().items():
+            if name.endswith(("input_proj.weight", "in_proj.weight")):
+                torch.nn.init.dirac_(tensor)
+            elif name.endswith(("cluster_usage", "in_proj.bias")):
+                tensor.fill_(1)
     latents = kind.latents() * 1e-4 + 1
     assert_exact(kind, model, latents)
     assert not torch.equal(kind.codes(plain, latents), kind.exact(plain, latents))
@@ -73,6 +76,7 @@ def test_codes_are_exact_where_float32_is_not(kind):
 
 @residual_kinds
 def test_a_half_residual_is_rounded_as_the_library_rounds_it(kind):
+    """Among this many rows, a float32 residual would change some codes."""
     model = accelerate(kind.build()).bfloat16()
     latents = torch.randn(1, kind.latent_shape[1], 2000).bfloat16()
     assert_exact(kind, model, latents)

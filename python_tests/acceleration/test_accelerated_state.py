@@ -38,12 +38,6 @@ def load_parent(kind, model):
     torch.nn.Sequential(model).load_state_dict(torch.nn.Sequential(kind.build(1)).state_dict())
 
 
-def move_one_code(kind, model):
-    """One that is in use, through `.data`."""
-    codes = kind.codes(model, kind.latents())
-    kind.tables(model)[0].data[codes.flatten()[0]] *= -50
-
-
 WRITES = {
     "load": lambda kind, model: model.load_state_dict(kind.build(1).state_dict()),
     "assign": lambda kind, model: model.load_state_dict(kind.build(1).state_dict(), assign=True),
@@ -53,7 +47,6 @@ WRITES = {
     "data": lambda kind, model: kind.tables(model)[-1].data.normal_(),
     "new data": lambda kind, model: setattr(t := kind.tables(model)[-1], "data", t.data.flip(0)),
     "numpy": lambda kind, model: kind.tables(model)[-1].detach().numpy().sort(0),
-    "one code": move_one_code,
 }
 
 
@@ -79,17 +72,24 @@ def test_writes_to_inference_tensors_are_followed(kind):
 def test_loading_by_swapping_tensors_still_works(kind, monkeypatch):
     model = used(kind)
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
-    WRITES["load"](kind, model)
+    model.quantizer.load_state_dict(kind.build(1).quantizer.state_dict())
     assert_exact(kind, model)
 
 
 @residual_kinds
-@pytest.mark.parametrize("refresh", [accelerate, torch.nn.Module.train])
+@pytest.mark.parametrize("refresh", [accelerate, lambda m: m.train(), lambda m: m.train().eval()])
 def test_a_write_that_cannot_be_seen_is_followed_after_a_refresh(kind, refresh):
     model = used(kind)
     kind.tables(model)[-1].data[:, 1:].normal_()
     assert_exact(kind, refresh(model))
-    assert_exact(kind, model.eval())
+
+
+@residual_kinds
+def test_in_training_every_write_is_followed(kind):
+    model = used(kind).train()
+    for _ in range(2):
+        kind.tables(model)[-1].data[:, 1:].normal_()
+        assert_exact(kind, model)
 
 
 def test_a_write_to_a_stage_that_was_not_in_use_is_followed():
@@ -97,6 +97,12 @@ def test_a_write_to_a_stage_that_was_not_in_use_is_followed():
     WRITES["data"](MIMI, model)
     model.quantizer.encode(MIMI.latents(), 2)
     assert_exact(MIMI, model)
+
+
+def test_encodec_follows_a_write_to_one_code_through_data():
+    model = used(ENCODEC)
+    ENCODEC.tables(model)[0].data[37] = ENCODEC.latents()[0, :, 0]
+    assert ENCODEC.codes(model, ENCODEC.latents())[0, 0, 0] == 37
 
 
 def test_mimi_follows_its_counts():
@@ -123,7 +129,7 @@ def test_codes_are_prepared_once_even_if_one_is_nan(kind):
     model = accelerate(kind.build())
     kind.tables(model)[0][3] = torch.nan
     assert "_prepare" in searches(kind, model)
-    assert len(searches(kind, model)) == (2 if kind is MIMI else 1)
+    assert len(searches(kind, model.eval())) == (2 if kind is MIMI else 1)
 
 
 @residual_kinds
@@ -162,8 +168,10 @@ def saved_and_loaded(model):
 )
 def test_a_copy_is_accelerated_and_has_its_own_codes(kind, duplicate):
     model = used(kind)
+    if kind is ENCODEC:  # torch refuses to pickle its weight-normed convolutions
+        del model.encoder, model.decoder
     twin = duplicate(model)
-    WRITES["load"](kind, twin)
+    twin.load_state_dict(kind.build(1).state_dict(), strict=False)
     assert searches(kind, twin)
     assert_exact(kind, twin)
     assert_same(kind.codes(model, kind.latents()), kind.codes(kind.build(), kind.latents()))

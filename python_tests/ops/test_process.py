@@ -60,6 +60,7 @@ def test_import_is_light_and_obeys_the_isa_variable():
     program = """
         import sys, vqcore
         heavy = {"matplotlib", "rich", "typer", "safetensors", "sklearn", "torch._dynamo"}
+        heavy |= {"transformers", "diffusers"}
         print(vqcore.build_info()["isa"], heavy & set(sys.modules))
     """
     assert python(program, VQCORE_ISA="portable").stdout == "portable set()\n"

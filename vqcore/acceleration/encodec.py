@@ -18,6 +18,7 @@ class EncodecPatch(ResidualPatch):
     stage_class = "EncodecVectorQuantization"
     codebook_class = "EncodecEuclideanCodebook"
     methods = ("encode",)
+    watch_step = 1  # the library sees a write to any one code, so we look at each
 
     @except_in_onnx
     def encode(self, embeddings: Tensor, bandwidth: float | None = None) -> Tensor:

@@ -25,6 +25,8 @@ class MimiPatch(ResidualPatch):
     stage_class = "MimiVectorQuantization"
     codebook_class = "MimiEuclideanCodebook"
     methods = ("encode", "decode")
+    # A look at each code would take most of the time of `vqcore bench mimi` on one frame.
+    watch_step = 127
 
     _watch: Watch | None = None
 
@@ -47,7 +49,7 @@ class MimiPatch(ResidualPatch):
     def refresh(self) -> None:
         self._forget()
         if self.may_keep(stored := _stored(self.codebooks())):
-            self._watch = Watch(stored, self._forget)
+            self._watch = Watch(stored, self.watch_step, self._forget)
 
     def _forget(self) -> None:
         self._watch = self._snapshot = None

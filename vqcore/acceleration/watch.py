@@ -10,26 +10,27 @@ _INTEGER_OF_SIZE = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Watch:
-    """Remembers where each tensor lies, torch's count of its writes, and its first column.
+    """Remembers where each tensor lies, torch's count of its writes, and a sample of it.
 
     Torch does not count writes through `.data` or NumPy, nor any to an inference tensor. The
-    column shows those, unless they spare the first number of every row.
+    sample, which is the first number of every `step`th row, shows those that reach it.
 
     It keeps no tensor alive. `on_freed` is called when one's memory goes, as it does in `.to()`:
     what was derived from it should go too, and its address may be given to another.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], on_freed: Callable[[], None]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], step: int, on_freed: Callable[[], None]) -> None:
+        self._step = step
         self._stamps = [_stamp(tensor) for tensor in tensors]
-        self._columns = _first_columns(tensors)
+        self._sample = _sample(tensors, step)
         self._storages = [weakref.ref(t.untyped_storage(), lambda _: on_freed()) for t in tensors]
 
     def is_unchanged(self, tensors: Sequence[Tensor]) -> bool:
         """`tensors` may be the first few only."""
         if [_stamp(tensor) for tensor in tensors] != self._stamps[: len(tensors)]:
             return False
-        columns = _first_columns(tensors)
-        return torch.equal(columns, self._columns[: len(columns)])
+        sample = _sample(tensors, self._step)
+        return torch.equal(sample, self._sample[: len(sample)])
 
 
 def _stamp(tensor: Tensor) -> tuple[object, ...]:
@@ -37,7 +38,9 @@ def _stamp(tensor: Tensor) -> tuple[object, ...]:
     return tensor.data_ptr(), writes, tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _first_columns(tensors: Sequence[Tensor]) -> Tensor:
+def _sample(tensors: Sequence[Tensor], step: int) -> Tensor:
     """As integers, so that a NaN equals itself."""
-    columns = torch.cat([t if t.dim() == 1 else t.select(1, 0) for t in tensors]).detach()
-    return columns.view(_INTEGER_OF_SIZE[columns.itemsize])
+    # This is t[::step, 0] in one call, which counts when there are a hundred tensors.
+    columns = [t.as_strided((-(-t.shape[0] // step),), (t.stride(0) * step,)) for t in tensors]
+    sample = torch.cat(columns).detach()
+    return sample.view(_INTEGER_OF_SIZE[sample.itemsize])

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 import vqcore
+from vqcore.bench.cases import voice
 from vqcore.errors import UserError
 
 PIECE_SECONDS = 10  # the encoder's activations grow with the length that it is given
@@ -46,16 +47,6 @@ def resample(audio: Tensor, rate: int, new_rate: int) -> Tensor:
     from scipy.signal import resample_poly
 
     return torch.from_numpy(resample_poly(audio.numpy(), new_rate, rate)).float()
-
-
-def make_signal(seconds: float, rate: int) -> Tensor:
-    """Something like a voice: a gliding pitch with overtones, in syllables, over faint noise."""
-    t = torch.arange(math.ceil(seconds * rate), dtype=torch.float64) / rate
-    pitch = 160 + 50 * torch.sin(4.4 * t) + 30 * torch.sin(0.37 * t)
-    phase = 2 * math.pi * pitch.cumsum(0) / rate
-    voice = sum(torch.sin(n * phase) * torch.cos(0.9 * n * t) / n for n in range(1, 13))
-    noise = torch.randn(len(t), generator=torch.Generator().manual_seed(0))
-    return (0.15 * voice * torch.sin(9.7 * t).abs() + 0.003 * noise).float()
 
 
 def load_mimi(name: str) -> Any:
@@ -120,7 +111,7 @@ def main() -> None:
         recording = read_audio(arguments.wav) if arguments.wav else None
         model = load_mimi(arguments.model)
         rate = model.config.sampling_rate
-        audio = resample(*recording, rate) if recording else make_signal(arguments.seconds, rate)
+        audio = resample(*recording, rate) if recording else voice(arguments.seconds, rate)
     except UserError as error:
         parser.error(str(error))
     except ModuleNotFoundError as error:

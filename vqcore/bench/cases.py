@@ -1,9 +1,11 @@
 """The inputs that get timed, in named suites. Shapes are written (N, K, d) or (B, N, K, d)."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -83,6 +85,40 @@ def _hostile() -> list[Case]:
     ]
 
 
+def voice(seconds: float, rate: int) -> Tensor:
+    """Something like a voice: a gliding pitch with overtones, in syllables, over faint noise."""
+    t = torch.arange(math.ceil(seconds * rate), dtype=torch.float64) / rate
+    pitch = 160 + 50 * torch.sin(4.4 * t) + 30 * torch.sin(0.37 * t)
+    phase = 2 * math.pi * pitch.cumsum(0) / rate
+    tones = sum(torch.sin(n * phase) * torch.cos(0.9 * n * t) / n for n in range(1, 13))
+    noise = torch.randn(len(t), generator=torch.Generator().manual_seed(0))
+    return (0.15 * tones * torch.sin(9.7 * t).abs() + 0.003 * noise).float()
+
+
+@cache
+def mimi_quantizer_and_latents() -> tuple[Any, Tensor]:
+    """Kyutai's, and what its encoder makes of 10 s of `voice`. The first call downloads 385 MB."""
+    try:
+        from transformers import MimiModel
+
+        model: Any = MimiModel.from_pretrained("kyutai/mimi")
+    except (ImportError, OSError) as error:
+        raise UserError(f"cannot load kyutai/mimi: {error}") from error
+    latents = []
+    projection = model.quantizer.semantic_residual_vector_quantizer.input_proj
+    with projection.register_forward_pre_hook(lambda _, x: latents.append(x[0])), torch.no_grad():
+        model.encode(voice(10, model.config.sampling_rate)[None, None], num_quantizers=1)
+    return model.quantizer, latents[0][0].T
+
+
+def _mimi(name: str, frames: int) -> Case:
+    def rows() -> Tensor:
+        latents = mimi_quantizer_and_latents()[1]
+        return latents[torch.arange(-frames, 0) % len(latents)]
+
+    return Case(name, 2048, rows, stages=32)
+
+
 def standard_suites(fashion_mnist: Path = datasets.FASHION_MNIST_FOLDER) -> dict[str, list[Case]]:
     grid = [
         (1024, 256, 64),
@@ -108,6 +144,7 @@ def standard_suites(fashion_mnist: Path = datasets.FASHION_MNIST_FOLDER) -> dict
         "index": [gaussian(4096, 262144, 256)],
         "residual": [residual(*stages, n) for stages in codecs for n in (1, 8, 75, 750, 7500)],
         "beam": [residual(8, 256, 128, 10000)],
+        "mimi": [_mimi("one-frame", 1), _mimi("10-seconds", 125), _mimi("10-minutes", 7500)],
         "batched": [gaussian(64, 4096, 256, 8), gaussian(512, 1024, 16, 64)],
         "words": [gaussian(rows, 30000, 576) for rows in (640, 4096)],
         "large": [gaussian(*shape) for shape in [(8192, 1024, 128), *large]],

@@ -78,6 +78,7 @@ class Operation:
     batches: bool = True
     clusters: bool = False  # needs at least K rows
     least_codes: int = 1
+    custom_cases: bool = True  # runs on a user's shapes and data too
     # For the share of rows left ambiguous: a codebook, from the result of a call, and the metric.
     codes_searched: Callable[[Problem, Any], Tensor] | None = None
     distance: str = "euclidean"

@@ -59,7 +59,11 @@ def plan(
         if cases:  # a case that is in two suites runs once
             named = {job.case.name: job for job in reversed(listed)}
             listed = [named[name] for name in dict.fromkeys(cases) if name in named]
-        jobs += listed + [Job(op, operation, "custom", case) for case in custom]
+        jobs += listed
+        if operation.custom_cases:
+            jobs += [Job(op, operation, "custom", case) for case in custom]
+        elif custom and op in ops:
+            raise UserError(f"{op} runs only on its own suite, {', '.join(operation.suites)}")
 
     for name in cases:
         if not any(job.case.name == name for job in jobs):

@@ -36,7 +36,7 @@ def test_an_unknown_model_is_told_the_known_ones():
 
 def test_every_quantizer_in_a_larger_model_is_found():
     models = [kind.build() for kind in KINDS]
-    accelerate(torch.compile(torch.nn.Sequential(*models, models[0])))
+    accelerate(torch.compile(torch.nn.Sequential(*models, models[0]), backend="eager"))
     assert all(map(searches, KINDS, models))
 
 

@@ -209,6 +209,7 @@ def test_a_compiled_model_is_one_graph_and_follows_writes(kind):
     assert_exact(kind, model)
 
 
+@pytest.mark.slow
 @over(MIMI)
 def test_an_onnx_export_holds_the_librarys_search(kind):
     pytest.importorskip("onnxscript")

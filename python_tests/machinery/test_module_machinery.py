@@ -11,7 +11,14 @@ from torch.func import functional_call, grad, stack_module_state, vmap
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from vqcore.nn import HierarchicalSoftmax, ResidualQuantizer, VectorQuantizer
+from vqcore.nn import (
+    Codebook,
+    FiniteScalarQuantizer,
+    HierarchicalSoftmax,
+    LookupFreeQuantizer,
+    ResidualQuantizer,
+    VectorQuantizer,
+)
 
 QUANTIZERS = {
     "ema": partial(VectorQuantizer, 6, 8, restart_after=1, refit_every=3),
@@ -19,11 +26,17 @@ QUANTIZERS = {
         VectorQuantizer, 6, 8, update="gradient", slices=2, cosine=True, restart_after=1
     ),
     "residual": partial(ResidualQuantizer, 6, 4, 2, codebook_dim=3, rotation_trick=True),
+    "beam": partial(ResidualQuantizer, 6, (4, 3), 2, beam=2, update="gradient"),
+    "codebook": partial(Codebook, 6, 8, slices=2),
+    "fsq": partial(FiniteScalarQuantizer, [4, 3], dim=6),
+    "lfq": partial(LookupFreeQuantizer, 8, dim=6, commitment_weight=1, inverse_temperature=1),
 }
 MODULES = QUANTIZERS | {"softmax": partial(HierarchicalSoftmax, 6, 11, counts=range(11))}
 each_quantizer = pytest.mark.parametrize("build", QUANTIZERS.values(), ids=QUANTIZERS)
 each_module = pytest.mark.parametrize("build", MODULES.values(), ids=MODULES)
 each_mode = pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
+
+pytestmark = pytest.mark.filterwarnings("ignore:this quantizer has not started")
 
 
 class Model(torch.nn.Module):
@@ -36,7 +49,7 @@ class Model(torch.nn.Module):
     def forward(self, x):
         if isinstance(self.layer, HierarchicalSoftmax):
             return self.layer(x, (x[..., 0] * 9).long() % 11)
-        quantized, _, loss = self.layer(x, x[..., 0] > -1)
+        quantized, _, loss, *_ = self.layer(x, x[..., 0] > -1)
         return (quantized * x).sin().sum() + loss
 
 
@@ -65,6 +78,7 @@ def test_opcheck_of_the_ops_behind_the_modules():
     opcheck(ops._after_search, (state, started, x, quantized, indices, 0.9, True, 1, 2, False))
     opcheck(ops._moving_averages, (x, indices, *state[:4], 0.9))
     opcheck(ops._checked_indices, (indices, 8))
+    opcheck(ops._record_indices, (quantizer._recent._serial, indices))
     opcheck(ops._ambiguous, (x, state[0], 0))
 
 
@@ -79,6 +93,8 @@ def test_one_compiled_graph_serves_from_the_first_call_on(build, training, backe
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             actual = step(compiled, model, x)
         assert_close(actual, step(twin, twin, x), rtol=1e-4, atol=1e-4)
+    if not isinstance(model.layer, HierarchicalSoftmax):
+        assert_close(model.layer.utilization(), twin.layer.utilization())
 
 
 def test_dropout_channels_first_and_decode_compile():
@@ -88,6 +104,21 @@ def test_dropout_channels_first_and_decode_compile():
     assert compile(quantizer.train())(x).indices.eq(-1).any()
     quantized, indices, _ = quantizer.eval()(x)
     assert_close(compile(quantizer.decode)(indices), quantized)
+
+
+@pytest.mark.parametrize("name", ["codebook", "residual", "fsq"])
+@torch.no_grad()
+def test_inference_compiles_and_maps(name):
+    quantizer, x = QUANTIZERS[name](), torch.randn(3, 20, 6)
+    quantizer(x)
+    quantizer.eval()
+
+    def infer(x):
+        return quantizer(x)[0], quantizer.decode(quantizer.encode(x))
+
+    compiled = torch.compile(infer, fullgraph=True, dynamic=True, backend="aot_eager")
+    assert_close(compiled(x), infer(x))
+    assert_close(vmap(infer)(x), infer(x))
 
 
 def test_topk_and_log_prob_compile_and_map():

@@ -1,10 +1,39 @@
 """Builders and comparisons that the quantizer's tests share."""
 
+from functools import partial
+
 import torch
 
-from vqcore.nn import VectorQuantizer
+from vqcore.nn import (
+    Codebook,
+    FiniteScalarQuantizer,
+    LookupFreeQuantizer,
+    ResidualQuantizer,
+    VectorQuantizer,
+)
 
 UPDATES = ["ema", "gradient", "kmeans"]
+
+# All take rows of 6.
+WITH_CODES = {
+    "codebook": partial(Codebook, 6, 8, slices=2),
+    "vector": partial(VectorQuantizer, 6, 8),
+    "vector-cosine": partial(
+        VectorQuantizer, 6, 8, update="gradient", slices=2, codebook_dim=2, cosine=True
+    ),
+    "residual": partial(ResidualQuantizer, 6, (8, 5, 4), 3),
+    "residual-cosine": partial(ResidualQuantizer, 6, 8, 2, update="gradient", cosine=True),
+}
+EVERY_KIND = WITH_CODES | {
+    "fsq": partial(FiniteScalarQuantizer, [4, 3, 2], dim=6),
+    "lfq": partial(LookupFreeQuantizer, 16, dim=6, commitment_weight=1),
+}
+
+
+def trained(kind, **options):
+    quantizer = EVERY_KIND[kind](**options)
+    quantizer(gaussian(200, 6, seed=100))
+    return quantizer
 
 
 def seeded(*args, **options):

@@ -1,11 +1,14 @@
 """Against the real vector-quantize-pytorch."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from quantizer_helpers import assert_same, gaussian
 from vector_quantize_pytorch import ResidualVQ, VectorQuantize
 
-from vqcore.nn import from_vector_quantize_pytorch
+from vqcore.nn import VectorQuantizer, from_vector_quantize_pytorch
 
 SIZES = {"dim": 8, "codebook_size": 16}
 
@@ -57,6 +60,21 @@ def test_training_carries_on_alike(arguments):
         (quantized.sin().sum() + loss).backward()
         results.append((loss.reshape(()), x.grad, module.codebook))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_the_manuals_line_builds_the_converters_model():
+    page = (Path(__file__).parents[2] / "docs/migration.md").read_text(encoding="utf-8")
+    defaults = eval(re.search(r"^their_defaults = (dict\(.*?\))$", page, re.M | re.S)[1])
+    arguments = {"heads": 2, "separate_codebook_per_head": True}
+    assert "`slices=n, codebook_dim=dim`" in page
+    by_hand = VectorQuantizer(**SIZES, **defaults, slices=2, codebook_dim=SIZES["dim"])
+    converted = carried(layer(**arguments), **arguments)
+    assert by_hand.started == converted.started
+    by_hand.load_state_dict(converted.state_dict())
+    for name in defaults.keys() - {"init"} | {"update", "cosine", "refit_every"}:
+        assert getattr(by_hand, name) == getattr(converted, name), name
+    for name in "decay", "commitment_weight", "restart_after", "rotation_trick":
+        assert name in defaults
 
 
 def test_a_layer_that_has_not_started_starts_here():

@@ -10,9 +10,15 @@ import torch
 import torch.distributed as dist
 from quantizer_helpers import UPDATES, assert_same, column, gaussian, seeded, state_of, with_codes
 
-from vqcore.nn import VectorQuantizer
+from vqcore.nn import LookupFreeQuantizer, VectorQuantizer
 
 SHARES = {"3 and 5": (3, 5), "collecting": (1, 2), "empty first": (0, 6), "empty second": (6, 0)}
+
+
+def entropy_and_gradient(x):
+    scale = torch.ones(4, requires_grad=True)
+    loss = LookupFreeQuantizer(16, inverse_temperature=1)(x * scale).loss
+    return torch.cat([loss.view(1), *torch.autograd.grad(loss, scale)]).detach()
 
 
 def run_scenarios(rank, folder):
@@ -64,7 +70,10 @@ def run_scenarios(rank, folder):
         optimizer.step()
     results["ddp"] = state_of(model)
 
+    results["entropy"] = entropy_and_gradient(gaussian(8, 4).split(4)[rank])
+
     if rank == 0:
+        results["frozen alone"] = with_codes([0, 5]).freeze()(column(4)).indices
         results["eval alone"] = with_codes([0, 5]).eval()(column(4)).indices
         results["train alone"] = with_codes([0, 5], distributed=False)(column(4)).indices
 
@@ -97,6 +106,11 @@ def test_two_ranks_learn_what_one_learns_from_all_the_rows(ranks):
     torch.testing.assert_close(ranks[0]["averages"], state_of(alone))
 
 
+def test_the_ranks_mean_entropy_loss_and_gradient_are_those_of_all_the_rows(ranks):
+    mean = (ranks[0]["entropy"] + ranks[1]["entropy"]) / 2
+    torch.testing.assert_close(mean, entropy_and_gradient(gaussian(8, 4)))
+
+
 def test_a_rank_without_rows_does_not_block_restarts(ranks):
     assert ranks[0]["restarts"]["codebook"].max() <= 60
 
@@ -109,6 +123,6 @@ def test_a_bad_row_in_refit_raises_on_both_ranks(ranks):
     assert ranks[0]["bad refit"] == ranks[1]["bad refit"]
 
 
-@pytest.mark.parametrize("scenario", ["eval alone", "train alone"])
+@pytest.mark.parametrize("scenario", ["eval alone", "train alone", "frozen alone"])
 def test_one_rank_may_call_by_itself(ranks, scenario):
     assert ranks[0][scenario].tolist() == [1]

@@ -2,7 +2,8 @@
 
 Checkpointing runs `forward` again during backward, when the codebook has moved on. So a call
 inside a checkpoint leaves a record of the codebook it used, and the second run looks that up.
-torch has no public way to ask about checkpoints: every private call is in this file.
+torch says in public whether a backward pass is running, but nothing about checkpoints. The private
+calls that ask are all in this file, and python_tests/nn/test_private_torch_calls.py pins each.
 """
 
 import itertools
@@ -11,12 +12,15 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from vqcore.nn._gradients import straight_through
 
 # A reentrant checkpoint gives no sign of being dropped without a backward pass, so only this
 # many of its calls are remembered.
 MAX_REENTRANT_CALLS = 64
+
+_TRACKER = ModuleTracker()  # never entered, so it hooks nothing
 
 
 @dataclass(eq=False)
@@ -33,7 +37,7 @@ class _Call:
 
 
 def is_recomputing() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _TRACKER.is_bw
 
 
 def _fingerprint(x: Tensor) -> Tensor:

@@ -16,7 +16,9 @@ from torch import Tensor
 
 from vqcore.nn import _updates
 from vqcore.nn._recompute import is_recomputing
-from vqcore.nn._updates import Reservoir, State, sharing_ranks
+from vqcore.nn._state import Reservoir, State
+from vqcore.nn._tracing import is_eager
+from vqcore.nn._updates import sharing_ranks
 from vqcore.ops.batching import mapped_first, register_vmap
 from vqcore.ops.extension import define_op
 
@@ -81,6 +83,13 @@ after_search = define_op(
     _after_search,
     (torch.Tag.cudagraph_unsafe,),
 )
+
+
+def around_search(rows: Tensor) -> tuple[Callable[..., Tensor], Callable[..., None]]:
+    """The two ops, or where nothing records them their bodies, which are quicker to call."""
+    if is_eager(rows) and not torch.overrides.has_torch_function((rows,)):
+        return _before_search, _after_search
+    return before_search, after_search
 
 
 def _mapped(

@@ -4,18 +4,16 @@ Rows are as the ops take them: (N, d), or (slices, N, d). A leading `...` is emp
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from vqcore.nn._state import SMALLEST_WEIGHT, Reservoir, State, check_initialised
 from vqcore.ops import kmeans
 from vqcore.ops.ranks import Ranks
 from vqcore.ops.sums import cluster_sums, moving_averages
-
-# Keeps the weight of a long-unused code from reaching zero, or the slow subnormal range.
-_SMALLEST_WEIGHT = 1e-20
 
 # A full reservoir holds rows of at least this many calls, unless refits come more often.
 _CALLS_IN_RESERVOIR = 16
@@ -23,22 +21,6 @@ _CALLS_IN_RESERVOIR = 16
 # Nothing here draws from torch's generator, so that a resumed run and the second run of a
 # checkpointed step see the same random numbers as the first.
 _START_SEED = 0
-
-
-class State(NamedTuple):
-    """A quantizer's tensors, under their names in its state_dict."""
-
-    codebook: Tensor  # (..., K, d)
-    ema_weights: Tensor  # (..., K) how many rows a code's position stands for
-    recent_counts: Tensor  # (..., K) moving average of the rows a code gets per call
-    idle_steps: Tensor  # (..., K) training calls since a code last got a row
-    rows_needed: Tensor  # () until the k-means start; the rows so far are the first codes
-
-
-class Reservoir(NamedTuple):
-    reservoir: Tensor  # (..., R, d) a ring
-    reservoir_rows: Tensor  # () rows put in so far
-    reservoir_calls: Tensor  # () calls that put some in
 
 
 def sharing_ranks(distributed: bool) -> Ranks:
@@ -82,6 +64,7 @@ def fit(state: State, rows: Tensor, ranks: Ranks, **options: Any) -> None:
 def start(state: State, rows: Tensor, mask: Tensor | None, skip_zeros: bool, ranks: Ranks) -> bool:
     """Collects rows for the k-means start, and runs it once there are K. True if it has run."""
     copy_from_first(state, ranks)
+    check_initialised(state)
     needed = int(state.rows_needed)
     if needed == 0:
         return True
@@ -135,7 +118,7 @@ def average(
     recent_counts.lerp_(counts, rate)
     idle_steps.add_(stepped).masked_fill_(chosen, 0)
     if moves_codes:
-        weights.lerp_(counts, rate).clamp_min_(_SMALLEST_WEIGHT)
+        weights.lerp_(counts, rate).clamp_min_(SMALLEST_WEIGHT)
         pull = sums.addcmul_(codebook, counts.unsqueeze(-1), value=-1)
         pull.nan_to_num_(0.0, 0.0, 0.0)  # finite rows can still overflow their sum
         codebook.addcmul_(pull, (rate / weights).unsqueeze(-1))

@@ -56,7 +56,7 @@ _backward = define_op(
 )
 
 
-def _unfused(
+def unfused(
     x: Tensor, codebook: Tensor, mask: Tensor | None, indices: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The outputs in plain torch, which can differentiate them in any mode and to any order."""
@@ -86,7 +86,7 @@ def _differentiable_backward(
             check_readable(grad, "a gradient")
     # Fresh views, or a path from the codebook to x would be counted here and again by autograd.
     inputs = [tensor.view_as(tensor).requires_grad_() for tensor in (x, codebook)]
-    quantized, _, *losses = _unfused(inputs[0], inputs[1], mask, indices)
+    quantized, _, *losses = unfused(inputs[0], inputs[1], mask, indices)
     pairs = [pair for pair in zip((quantized, *losses), grads, strict=True) if pair[1] is not None]
     outputs, upstream = zip(*pairs, strict=True)
     return torch.autograd.grad(outputs, inputs, upstream, create_graph=True, allow_unused=True)
@@ -135,7 +135,7 @@ def _transformable(
         )
     if mask is not None:
         check_readable(mask, "mask")
-    return _unfused(
+    return unfused(
         x, codebook, mask, search(x.detach(), codebook.detach(), packed, None, metric)[0]
     )
 

@@ -121,6 +121,7 @@ def tuned_faiss_call(search: Callable[[], Any], rows: int) -> Call:
     """`search` under faiss's best block size or, for few rows, with or without its BLAS."""
     import faiss
 
+    values: tuple[int, ...]
     if rows > 256:
         name, values, words = "query_bs", (4096, 1024, 256), "{} rows a block"
     else:

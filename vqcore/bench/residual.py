@@ -46,7 +46,7 @@ def faiss_quantizer(problem: Problem, beam: int = 1) -> Call:
     x, bits = as_numpy(problem.x), (problem.k - 1).bit_length()
     if problem.k != 1 << bits or not 1 <= bits <= 16:
         raise ValueError("faiss needs K to be a power of two, from 2 to 65536")
-    quantizer = faiss.ResidualQuantizer(x.shape[-1], problem.stages, bits)
+    quantizer: Any = faiss.ResidualQuantizer(x.shape[-1], problem.stages, bits)
     faiss.copy_array_to_vector(as_numpy(stages_of(problem)).ravel(), quantizer.codebooks)
     quantizer.is_trained, quantizer.max_beam_size = True, beam
     table_bytes = 2 * (problem.stages * problem.k) ** 2

@@ -42,7 +42,7 @@ target_compile_definitions(vqcore_bindings INTERFACE
   TORCH_TARGET_VERSION=0x020b000000000000 VQCORE_LIBRARY=vqcore)
 target_link_libraries(vqcore_bindings INTERFACE vqcore_options Python::Module ${TORCH_CPU_LIBRARY})
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/cpu/k_means/*.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${cpu_sources})
 target_link_libraries(_C PRIVATE vqcore_bindings python_module)
 target_compile_definitions(_C PRIVATE VQCORE_DISPATCH_KEY=CPU)

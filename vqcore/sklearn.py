@@ -9,7 +9,7 @@ from torch import Tensor
 
 from vqcore.ops import lloyd, nearest, seed_centroids
 from vqcore.ops.arguments import Array
-from vqcore.ops.streaming.chunks import as_tensor
+from vqcore.ops.k_means.inputs import as_tensor
 from vqcore.ops.validation import check_readable, check_shape
 
 try:

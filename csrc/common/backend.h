@@ -6,6 +6,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "common/clustering_params.h"
 #include "common/params.h"
 #include "common/softmax_params.h"
 
@@ -51,6 +52,11 @@ class Runtime {
   OP(moving_averages, MovingAverageParams)               \
   OP(lloyd, LloydParams)                                 \
   OP(seed_centroids, SeedParams)                         \
+  OP(reduce_candidates, ReduceCandidatesParams)          \
+  OP(assign, AssignParams)                               \
+  OP(tally, TallyParams)                                 \
+  OP(far_rows, FarRowsParams)                            \
+  OP(uniform, UniformParams)                             \
   OP(cross_entropy, CrossEntropyParams)                  \
   OP(cross_entropy_backward, CrossEntropyBackwardParams) \
   OP(top_words, TopWordsParams)

@@ -140,31 +140,4 @@ struct MovingAverageParams {
   int64_t* longest_idle;  // out, one: the largest of the idle steps
 };
 
-// vqcore.reference.lloyd is the definition. N >= K. The public op rejects non-finite input and
-// negative weights; given them, a launcher may return anything but stays within its arrays.
-struct LloydParams {
-  Rows x;                 // (B, N, d)
-  const double* weights;  // (B, N), or null for ones
-  int64_t k;
-  int64_t max_iters;
-  double tol;
-  Dtype centroid_dtype;  // Real: float32 or float64, and float64 if x is
-  void* centroids;       // in and out (B, K, d)
-  int64_t* labels;       // out (B, N)
-  double* counts;        // out (B, K): the weight of each cluster
-  double* inertia;       // out (B)
-  int64_t* iterations;   // out (B)
-};
-
-// vqcore.reference.seed_centroids is the definition. Inputs as for Lloyd.
-struct SeedParams {
-  Rows x;                 // (B, N, d)
-  const double* weights;  // (B, N), or null for ones
-  int64_t k;
-  uint64_t seed;
-  int64_t rounds;
-  double oversampling;
-  void* centroids;  // out (B, K, d) Real
-};
-
 }  // namespace vqcore

@@ -67,7 +67,7 @@ struct Trials {
   uint32_t* improved_by;  // out (codes): a bit for each trial that beats it
 };
 
-// A distance in cpu/table_labels.h.
+// A distance in cpu/k_means/table_labels.h.
 using Steps = uint16_t;
 constexpr Steps kMaxSteps = 0xffff;
 

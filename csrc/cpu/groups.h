@@ -39,14 +39,22 @@ class Groups {
     return task_size((members_.size() / groups + 2) * (20 + dim / 2));
   }
 
+  // Calls visit(member) for each member in order, and prefetch(member) a few members earlier.
+  template <class Prefetch, class Visit>
+  void for_each_ahead(int64_t group, Prefetch prefetch, Visit visit) const {
+    constexpr int64_t kAhead = 6;
+    for (int64_t at = starts_[group]; at < starts_[group + 1]; ++at) {
+      if (at + kAhead < members_.size()) prefetch(members_[at + kAhead]);
+      visit(members_[at]);
+    }
+  }
+
   // Calls visit(row, values) for each member, in order.
   template <class Real, class Visit>
   void for_each_member(int64_t group, const RowReader<Real>& read, Visit visit) const {
-    constexpr int64_t kAhead = 6;
-    for (int64_t at = starts_[group]; at < starts_[group + 1]; ++at) {
-      if (at + kAhead < members_.size()) read.prefetch(members_[at + kAhead]);
-      visit(members_[at], read(members_[at]));
-    }
+    for_each_ahead(
+        group, [&](int64_t row) { read.prefetch(row); },
+        [&](int64_t row) { visit(row, read(row)); });
   }
 
  private:

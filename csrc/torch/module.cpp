@@ -1,8 +1,62 @@
 // vqcore._C. Loading it also registers the CPU kernels, through ops.cpp.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "cpu/dispatch.h"
+#include "cpu/k_means/assign.h"
+#include "cpu/k_means/auction.h"
+
+namespace {
+
+using vqcore::cpu::Auction;
+
+template <class T>
+using Dense = pybind11::array_t<T, pybind11::array::c_style>;
+
+template <class T>
+Dense<T> as_array(const std::vector<T>& values) {
+  return Dense<T>(pybind11::ssize_t(values.size()), values.data());
+}
+
+Auction::Lists as_lists(const Dense<int64_t>& rows, const Dense<int32_t>& clusters,
+                        const Dense<float>& costs) {
+  if (clusters.ndim() != 2 || clusters.shape(0) != rows.size() || costs.size() != clusters.size()) {
+    throw std::invalid_argument("each row needs a list of clusters, and as many costs");
+  }
+  return {rows.data(), clusters.data(), costs.data(), rows.size(), clusters.shape(1)};
+}
+
+void raise_if_interrupted() {
+  const pybind11::gil_scoped_acquire locked;
+  if (PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
+}
+
+// It runs on the host for rows on any device, so it is no op.
+void bind_auction(pybind11::module_& module) {
+  pybind11::class_<Auction>(module, "Auction")
+      .def(pybind11::init([](int64_t rows, int64_t capacity, Dense<double> prices) {
+        return Auction(rows, capacity, {prices.data(), prices.data() + prices.size()});
+      }))
+      .def("bid",
+           [](Auction& auction, Dense<int64_t> rows, Dense<int32_t> clusters, Dense<float> costs,
+              double least_raise) {
+             const Auction::Lists lists = as_lists(rows, clusters, costs);
+             return as_array([&] {
+               const pybind11::gil_scoped_release unlocked;
+               return auction.bid(lists, least_raise, raise_if_interrupted);
+             }());
+           })
+      .def("settle",
+           [](Auction& auction, Dense<int64_t> rows, Dense<int32_t> clusters, Dense<float> costs) {
+             return as_array(auction.settle(as_lists(rows, clusters, costs)));
+           })
+      .def("prices", [](const Auction& auction) { return as_array(auction.prices()); })
+      .def("sizes", [](const Auction& auction) { return as_array(auction.sizes()); })
+      .def("labels", [](const Auction& auction) { return as_array(auction.labels()); });
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_C, module) {
   module.attr("compiler") = VQCORE_COMPILER;
@@ -13,6 +67,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("current_isa", &vqcore::cpu::current_isa);
   module.def("limit_isa", &vqcore::cpu::limit_isa);
   module.def("always_screen", [](bool always) { vqcore::cpu::always_screens = always; });
+  module.def("table_width", &vqcore::cpu::table_width);
+  bind_auction(module);
   module.def("spin", [](bool narrow, int64_t steps) {
     const pybind11::gil_scoped_release unlocked;
     const auto& products = vqcore::cpu::kernels<float>().products;

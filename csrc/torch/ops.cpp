@@ -1,17 +1,10 @@
 // Registers the linked backend's kernels: check, allocate, launch. Schemas are in vqcore/ops.
-#include <cmath>
 #include <tuple>
 
 #include "torch/codebooks.h"
 
 namespace vqcore {
 namespace {
-
-void require_enough_rows(const RowsArgument& x, int64_t k) {
-  require(k >= 1, "k must be at least 1, got ", k);
-  require(x.count() >= k, "x has ", x.count(), " rows, fewer than the k = ", k,
-          " clusters asked for");
-}
 
 // x with a codebook to search.
 struct SearchOperands : Operands {
@@ -130,44 +123,6 @@ std::tuple<Tensor, Tensor> cluster_sums(Tensor x, Tensor indices, int64_t k, boo
   return {sums, counts};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> lloyd(Tensor x, Tensor start,
-                                                         OptionalTensor weights, int64_t max_iters,
-                                                         double tol) {
-  const Operands in(x, start, "centroids");
-  const int64_t k = in.codebook.count();
-  require_enough_rows(in.x, k);
-  require(max_iters >= 0, "max_iters must be at least 0, got ", max_iters);
-  require(tol >= 0, "tol must be at least 0, got ", tol);
-  weights = in.x.matching(weights, "weights", in.x.row_shape(), ScalarType::Double);
-  Tensor centroids = in.x.copy_of(start, scalar_type_of(in.working));
-  Tensor labels = in.x.make(in.x.row_shape(), ScalarType::Long);
-  Tensor counts = in.x.make(in.x.problem_shape({k}), ScalarType::Double);
-  Tensor inertia = in.x.make(in.x.problem_shape({}), ScalarType::Double);
-  Tensor iterations = in.x.make(in.x.problem_shape({}), ScalarType::Long);
-  launch(backend().lloyd, in.x,
-         {in.x.rows(), data_or_null<double>(weights), k, max_iters, tol, in.working,
-          centroids.mutable_data_ptr(), labels.mutable_data_ptr<int64_t>(),
-          counts.mutable_data_ptr<double>(), inertia.mutable_data_ptr<double>(),
-          iterations.mutable_data_ptr<int64_t>()});
-  return {centroids, labels, counts, inertia, iterations};
-}
-
-Tensor seed_centroids(Tensor x, int64_t k, OptionalTensor weights, int64_t seed, int64_t rounds,
-                      double oversampling, bool batched) {
-  const RowsArgument in(x, "x", batched);
-  require_enough_rows(in, k);
-  require(rounds >= 0, "rounds must be at least 0, got ", rounds);
-  require(oversampling > 0 && std::isfinite(oversampling),
-          "oversampling must be positive and finite, got ", oversampling);
-  weights = in.matching(weights, "weights", in.row_shape(), ScalarType::Double);
-  Tensor centroids = in.make(in.problem_shape({k, in.dim()}),
-                             scalar_type_of(working_dtype(in.dtype(), Dtype::kFloat32)));
-  launch(backend().seed_centroids, in,
-         {in.rows(), data_or_null<double>(weights), k, uint64_t(seed), rounds, oversampling,
-          centroids.mutable_data_ptr()});
-  return centroids;
-}
-
 }  // namespace
 
 VQCORE_REGISTER(VQCORE_LIBRARY, VQCORE_DISPATCH_KEY, library) {
@@ -178,8 +133,6 @@ VQCORE_REGISTER(VQCORE_LIBRARY, VQCORE_DISPATCH_KEY, library) {
   library.impl("_quantize", TORCH_BOX(&quantize));
   library.impl("_quantize_backward", TORCH_BOX(&quantize_backward));
   library.impl("_cluster_sums", TORCH_BOX(&cluster_sums));
-  library.impl("_lloyd", TORCH_BOX(&lloyd));
-  library.impl("_seed_centroids", TORCH_BOX(&seed_centroids));
 }
 
 }  // namespace vqcore

@@ -12,9 +12,9 @@ from vqcore.dialogue import corpus, scan
 from vqcore.dialogue.pairs import Epoch, Pairs, Shuffle
 from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError
+from vqcore.progress import Progress
 from vqcore.text.conversations import open_dataset
 from vqcore.training.folder import RunFolder
-from vqcore.training.progress import Progress
 
 
 @pytest.fixture

@@ -18,9 +18,9 @@ from vqcore.dialogue.model import Models
 from vqcore.dialogue.pairs import Pairs
 from vqcore.dialogue.settings import PRESETS, Settings
 from vqcore.dialogue.stages import LatentTraining, Workspace
+from vqcore.progress import Progress
 from vqcore.text.batching import Sequences
 from vqcore.text.vocabulary import EOS, UNK
-from vqcore.training.progress import Progress
 
 QUIET = Progress(False)
 PROMPTS = [[2, 3, 4, 2, EOS], [EOS], [4, EOS], [UNK, 3, EOS]]

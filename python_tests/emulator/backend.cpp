@@ -138,6 +138,22 @@ void poison_outputs(const SeedParams& p) {
   poison_output(p.centroids, p.x, p.k * p.x.dim, real_bytes(p.x, p.x));
 }
 
+void poison_outputs(const ReduceCandidatesParams& p) {
+  const Rows& rows = p.candidates;
+  poison_output(p.centroids, rows, p.k * rows.dim, real_bytes(rows, rows));
+}
+
+void poison_outputs(const AssignParams& p) {
+  poison_output(p.labels, p.x, p.x.count, 8);
+  poison_output(p.distances, p.x, p.x.count, 8);
+}
+
+void poison_outputs(const TallyParams&) {}
+
+void poison_outputs(const FarRowsParams& p) { poison_output(p.rows, p.x, p.count, 8); }
+
+void poison_outputs(const UniformParams& p) { poison(p.draws, p.count * 8); }
+
 void poison_outputs(const CrossEntropyParams& p) {
   const Rows& hidden = p.layer.hidden;
   const int64_t real = element_size(p.layer.real);

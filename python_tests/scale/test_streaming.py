@@ -12,8 +12,7 @@ from clustering_cases import CASES, assert_same_result
 from op_checks import assert_same_bits
 
 from vqcore import kmeans, lloyd, reference, seed_centroids
-from vqcore.ops.streaming import problem
-from vqcore.ops.streaming.seeding import philox_uniform
+from vqcore.ops.k_means import opening, steps
 
 X = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
 
@@ -29,7 +28,7 @@ class Reiterable:
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(problem, "_block_rows", lambda _: 32)
+    monkeypatch.setattr(opening, "block_rows", lambda *_: 32)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -55,21 +54,21 @@ def test_seeding_wherever_the_first_draw_falls(seed, small_blocks):
 
 
 def test_many_blocks_of_the_real_size():
-    x = torch.randn(150_000, 4)
-    streamed = kmeans(x.numpy(), 10, seed=0, max_iters=4)
+    x = torch.randn(150_000, 64)
+    streamed = kmeans([x], 10, seed=0, max_iters=4)
     assert_same_result((streamed, []), (kmeans(x, 10, seed=0, max_iters=4), []))
 
 
 def test_the_chunking_changes_no_bit(small_blocks):
     case = CASES["float64"]
-    assert_same_bits(case.run(case.x.split(7))[0], case.run(case.x.numpy())[0])
+    assert_same_bits(case.run(case.x.split(7))[0], case.run([case.x.numpy()])[0])
 
 
-def test_philox_is_the_references():
-    indices = [0, 1, 2**32 - 1, 2**32, 2**45 + 3]
-    for seed, stream in (0, 0), (-7, 2), (2**63 - 1, 2**33 + 1):
-        expected = [reference._uniform(seed, stream, index) for index in indices]
-        assert philox_uniform(seed, stream, torch.tensor(indices)).tolist() == expected
+def test_philox_is_the_references(device):
+    for seed, stream, first in (0, 0, 0), (-7, 2, 2**32 - 2), (2**63 - 1, 2**62 + 1, 2**45 + 3):
+        draws = torch.empty(300, dtype=torch.float64, device=device)
+        steps.fill_uniform(draws, seed, stream, first)
+        assert draws.tolist() == [reference._uniform(seed, stream, first + i) for i in range(300)]
 
 
 def test_torchs_generator_gives_the_same_seed():
@@ -152,10 +151,10 @@ MISTAKES = {
     "x is a generator, which can be read only once": lambda: kmeans((c for c in CHUNKS), 2),
     "x is a tuple_iterator, which can be read only once": lambda: lloyd(iter(CHUNKS), X[:2]),
     "or a re-iterable of them, got function": lambda: kmeans(lambda: CHUNKS, 2),
-    "chunk 0 of x must be a tensor or an array, got list": lambda: kmeans(X.tolist(), 2),
+    "chunk 0 of x must be a tensor or an array, got str": lambda: kmeans(["rows.npy"], 2),
     "x has no chunks": lambda: kmeans([], 2),
-    "x must be float32, bfloat16, float16 or float64, got uint8": (
-        lambda: kmeans(np.ones((5, 2), np.uint8), 2)
+    "x must be float32, bfloat16, float16 or float64, got complex64": (
+        lambda: kmeans(np.ones((5, 2), np.complex64), 2)
     ),
     "chunk 1 of x has torch.float32 rows of size 2 on cpu, but": lambda: kmeans([X, X[:, :2]], 2),
     "chunk 1 of x has torch.float64 rows": lambda: kmeans([X, X.double()], 2),
@@ -178,8 +177,8 @@ MISTAKES = {
     "oversampling must be positive": lambda: seed_centroids(CHUNKS, 2, oversampling=0),
     "centroids must have shape (2, 3), got (2, 2)": lambda: lloyd(CHUNKS, X[:2, :2]),
     "(K, d) or (B, K, d), got (3,)": lambda: lloyd(CHUNKS, X[0]),
-    "centroids must be float32, bfloat16, float16 or float64, got int64": lambda: lloyd(
-        CHUNKS, X[:2].long()
+    "centroids must be float32, bfloat16, float16 or float64, got complex64": lambda: lloyd(
+        CHUNKS, X[:2].cfloat()
     ),
     "row 1 of centroids is not finite": lambda: lloyd(CHUNKS, with_nan(X[:2], 1)),
 }

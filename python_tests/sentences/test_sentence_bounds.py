@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from vqcore.errors import UserError
+from vqcore.progress import Progress
 from vqcore.sentences import bounds
 from vqcore.sentences.model import SentenceVQVAE
 from vqcore.sentences.posterior import draw, straight_through
@@ -15,7 +16,6 @@ from vqcore.sentences.settings import Settings
 from vqcore.sentences.steering import Steering
 from vqcore.text.batching import Sequences
 from vqcore.text.vocabulary import EOS
-from vqcore.training.progress import Progress
 
 QUIET = Progress(False)
 CODES = 4

@@ -6,13 +6,13 @@ import torch
 from toy_corpus import TINY
 
 from vqcore.errors import UserError
+from vqcore.progress import Progress
 from vqcore.sentences.evaluation import evaluate
 from vqcore.sentences.model import SentenceVQVAE
 from vqcore.sentences.networks import EncoderLayer
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.softmax import TwoLevelSoftmax, WordSoftmax
 from vqcore.text.batching import Sequences, length_mask
-from vqcore.training.progress import Progress
 
 
 def new_model(num_words=9, **changes):

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from vqcore.errors import UserError
+from vqcore.progress import Progress
 from vqcore.training import progress as progress_module
 from vqcore.training.folder import RunFolder
 from vqcore.training.loop import LoopOptions, Stage, Step, Trainer
-from vqcore.training.progress import Progress
 
 INPUTS = torch.linspace(-1, 1, 24).view(12, 2)
 

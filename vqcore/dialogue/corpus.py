@@ -10,12 +10,12 @@ from vqcore.dialogue.pairs import ID, PAIR, Pairs, Shuffle
 from vqcore.dialogue.scan import Chunk, Scan, scan_dataset
 from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError, option
+from vqcore.progress import Progress
 from vqcore.text.conversations import Dataset
 from vqcore.text.report import Report, example_places, make_report
 from vqcore.text.splits import PARTS
 from vqcore.text.vocabulary import EOS, UNK, Vocabulary
 from vqcore.training.folder import RunFolder
-from vqcore.training.progress import Progress
 
 log = logging.getLogger(__name__)
 

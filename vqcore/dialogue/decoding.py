@@ -11,9 +11,9 @@ from torch import Tensor
 from vqcore.dialogue.model import Decoder, DecoderState, Models
 from vqcore.errors import UserError, option
 from vqcore.ops.arguments import any_integer_argument, real_argument
+from vqcore.progress import Progress
 from vqcore.text.batching import Sequences, batches_by_length
 from vqcore.text.vocabulary import EOS, UNK
-from vqcore.training.progress import Progress
 from vqcore.training.settings import check_fields, setting
 
 DECODERS = ("lv", "mle", "mmi", "sample")

@@ -13,9 +13,9 @@ from vqcore.dialogue.decoding import DECODERS, Decoding, generate
 from vqcore.dialogue.likelihood import latent_bounds, reply_nats
 from vqcore.dialogue.model import EncoderDecoder, Models
 from vqcore.dialogue.pairs import Pairs
+from vqcore.progress import Progress
 from vqcore.text.batching import Sequences
 from vqcore.text.vocabulary import EOS
-from vqcore.training.progress import Progress
 
 Figures = dict[str, Any]
 Ids = list[list[int]]  # each prompt ends in <eos>; no reply does

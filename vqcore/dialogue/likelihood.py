@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vqcore.dialogue.model import EncoderDecoder, LanguageModel, LatentVariableModel
 from vqcore.dialogue.pairs import Batch, Pairs
-from vqcore.training.progress import Progress
+from vqcore.progress import Progress
 
 INFERENCE_BATCH = 256
 _ROWS_AT_ONCE = 1024  # pairs times draws of z

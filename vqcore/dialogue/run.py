@@ -18,6 +18,7 @@ from vqcore.dialogue.model import Models
 from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError, option
 from vqcore.ops.arguments import any_integer_argument
+from vqcore.progress import Progress
 from vqcore.text.batching import Sequences
 from vqcore.text.choices import NO_CHOICES, Choices
 from vqcore.text.conversations import MAX_UNPACKED_MIB, open_dataset
@@ -28,7 +29,6 @@ from vqcore.text.utterances import detokenize, split_utterance
 from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.device import pick_device
 from vqcore.training.folder import RunFolder
-from vqcore.training.progress import Progress
 from vqcore.training.settings import check_choice
 
 log = logging.getLogger(__name__)

@@ -16,11 +16,11 @@ from vqcore.dialogue.duplicates import Fingerprint, SeenFilms
 from vqcore.dialogue.pairs import ID, PAIR
 from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError
+from vqcore.progress import Progress
 from vqcore.text.conversations import Dataset, DialogueFile
 from vqcore.text.report import Notes, log_notes, some_of
 from vqcore.text.utterances import split_utterance
 from vqcore.text.vocabulary import EOS
-from vqcore.training.progress import Progress
 
 log = logging.getLogger(__name__)
 

@@ -24,6 +24,7 @@ from vqcore.dialogue.scan import scan_dataset
 from vqcore.dialogue.settings import PRESETS, Settings
 from vqcore.dialogue.stages import Workspace, build_stages
 from vqcore.errors import UserError, option
+from vqcore.progress import Progress
 from vqcore.text import first_rules
 from vqcore.text.choices import Choices
 from vqcore.text.conversations import MAX_UNPACKED_MIB, Dataset, open_dataset
@@ -33,7 +34,6 @@ from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.folder import CHECKPOINT, CONFIG, RunConfig, RunFolder, checksum
 from vqcore.training.loop import LoopOptions, Trainer
 from vqcore.training.parallel import finish_run
-from vqcore.training.progress import Progress
 from vqcore.training.settings import check_choice
 
 _VALIDATION_PAIRS = 10_000  # at most, after each epoch

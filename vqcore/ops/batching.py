@@ -83,9 +83,10 @@ def _seed_centroids(
     if axes[3] is not None:  # randomness="different", and the kernel takes one seed
         each = zip(x, [None] * size if weights is None else weights, seed, strict=True)
         return torch.stack([op(rows, k, weight, own, *options) for rows, weight, own in each]), 0
-    *sampling, batched = options
+    rounds, oversampling, batched, *metric = options
     rows, weights = _as_problems(x, weights, 1 + batched)
-    return op(rows, k, weights, seed, *sampling, True).unflatten(0, x.shape[: 1 + batched]), 0
+    start = op(rows, k, weights, seed, rounds, oversampling, True, *metric)
+    return start.unflatten(0, x.shape[: 1 + batched]), 0
 
 
 def register_vmap(name: str, rule: Callable[..., Any]) -> None:
@@ -111,3 +112,4 @@ register_vmap("_search", _search)
 register_vmap("_prepare", _prepare)
 register_vmap("lloyd", _lloyd)
 register_vmap("seed_centroids", _seed_centroids)
+register_loop("kmeans")

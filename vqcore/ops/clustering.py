@@ -1,4 +1,4 @@
-"""k-means|| seeding and Lloyd's iterations."""
+"""k-means: the three public calls, and the ops through which they compile and map."""
 
 import warnings
 from typing import Any, NamedTuple
@@ -7,15 +7,23 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vqcore.ops.arguments import any_integer_argument
-from vqcore.ops.clustering_settings import checked_settings
-from vqcore.ops.extension import define_op, working_dtype
+from vqcore.ops.arguments import Array, any_integer_argument
+from vqcore.ops.extension import define_op
+from vqcore.ops.k_means import steps
+from vqcore.ops.k_means.calls import Call, checked_start
+from vqcore.ops.k_means.inputs import (
+    Data,
+    as_array_if_table,
+    as_floating,
+    as_tensor,
+    check_not_a_column,
+    is_in_memory,
+)
+from vqcore.ops.k_means.monitor import Progress
+from vqcore.ops.k_means.settings import checked_settings
 from vqcore.ops.ranks import Ranks
-from vqcore.ops.streaming.calls import Call, checked_start
-from vqcore.ops.streaming.chunks import Array, Data
 from vqcore.ops.validation import (
     check_centroid_format,
-    check_devices,
     check_row_format,
     check_rows,
     check_weight_format,
@@ -31,36 +39,35 @@ class Clustering(NamedTuple):
     iterations: Tensor
 
 
-def _fake_lloyd_kernel(
-    x: Tensor, centroids: Tensor, weights: Tensor | None, max_iters: int, tol: float
-) -> tuple[Tensor, ...]:
-    check_devices(x, centroids=centroids, weights=weights)
-    return (
-        x.new_empty(centroids.shape, dtype=working_dtype(x, centroids)),
-        x.new_empty(x.shape[:-1], dtype=torch.int64),
-        x.new_empty(centroids.shape[:-1], dtype=torch.float64),
-        x.new_empty(centroids.shape[:-2], dtype=torch.float64),
-        x.new_empty(centroids.shape[:-2], dtype=torch.int64),
-    )
-
-
 def _fake_lloyd(
-    x: Tensor, centroids: Tensor, weights: Tensor | None, max_iters: int, tol: float
+    x: Tensor, centroids: Tensor, weights: Tensor | None, *options: object
 ) -> tuple[Tensor, ...]:
-    result = Clustering(*_fake_lloyd_kernel(x, centroids, weights, max_iters, tol))
+    result = Clustering(*steps.fake_lloyd(x, centroids, weights))
     return tuple(result if weights is not None else result._replace(counts=result.counts.long()))
 
 
-def _checked_lloyd(
-    x: Tensor, centroids: Tensor, weights: Tensor | None, max_iters: int, tol: float
+def _run_lloyd(
+    x: Tensor,
+    centroids: Tensor,
+    weights: Tensor | None,
+    max_iters: int,
+    tol: float,
+    metric: str = "euclidean",
+    max_cluster_size: int | None = None,
 ) -> tuple[Tensor, ...]:
     check_row_format(x, "x")
     check_centroid_format(centroids)
     check_weight_format(weights)
-    check_rows(x, "x")
-    check_rows(centroids, "centroids")
-    weights = checked_weights(weights, x, centroids.shape[-2], batched=centroids.dim() == 3)
-    result = _lloyd_kernel(x, centroids, weights, max_iters, tol)
+    k, batched = centroids.shape[-2], centroids.dim() == 3
+    if metric == "euclidean" and max_cluster_size is None:
+        check_rows(x, "x")
+        check_rows(centroids, "centroids")
+        kept = checked_weights(weights, x, k, batched=batched)
+        result = steps.whole_lloyd(x, centroids, kept, max_iters, tol)
+    else:
+        options = {"metric": metric, "max_cluster_size": max_cluster_size}
+        call = Call(x, weights, batched, Ranks(), k=k, max_iters=max_iters, tol=tol, **options)
+        result = call.lloyd(centroids.detach())
     return tuple(_finished(result, weights is not None, stacklevel=6))
 
 
@@ -75,13 +82,7 @@ def _finished(parts: tuple[Tensor, ...], weighted: bool, stacklevel: int = 3) ->
     return result if weighted else result._replace(counts=result.counts.long())
 
 
-def _fake_seed(x: Tensor, k: int, weights: Tensor | None, *options: object) -> Tensor:
-    check_devices(x, weights=weights)
-    problems = x.shape[:1] if options[-1] else ()
-    return x.new_empty(*problems, k, x.shape[-1], dtype=working_dtype(x))
-
-
-def _checked_seed(
+def _run_seeding(
     x: Tensor,
     k: int,
     weights: Tensor | None,
@@ -89,27 +90,65 @@ def _checked_seed(
     rounds: int,
     oversampling: float,
     batched: bool,
+    metric: str = "euclidean",
 ) -> Tensor:
     check_row_format(x, "x")
     check_weight_format(weights)
+    if metric != "euclidean":
+        options = {"rounds": rounds, "oversampling": oversampling, "metric": metric}
+        return Call(x, weights, batched, Ranks(), k=k, **options).seed_centroids(int(seed))
     check_rows(x, "x")
     weights = checked_weights(weights, x, k, batched=batched)
-    return _seed_kernel(x, k, weights, int(seed), rounds, oversampling, batched)
+    return steps.whole_seeding(x, k, weights, int(seed), rounds, oversampling, batched)
 
 
-# The checks read the data, so they sit inside ops of their own, where tracing does not look.
-_LLOYD = (
-    "lloyd(Tensor x, Tensor centroids, Tensor? weights, int max_iters, float tol) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)"
+_KMEANS_OPTIONS = {
+    "max_iters": "int",
+    "tol": "float",
+    "rounds": "int",
+    "oversampling": "float",
+    "metric": "str",
+    "sample": "int?",
+    "hierarchical": "bool",
+    "max_cluster_size": "int?",
+}
+
+
+def _fake_kmeans(
+    x: Tensor, k: int, weights: Tensor | None, seed: Tensor, batched: bool, *options: object
+) -> tuple[Tensor, ...]:
+    return _fake_lloyd(x, steps.fake_seed(x, k, weights, batched), weights)
+
+
+def _run_kmeans(
+    x: Tensor, k: int, weights: Tensor | None, seed: Tensor, batched: bool, *options: object
+) -> tuple[Tensor, ...]:
+    named = dict(zip(_KMEANS_OPTIONS, options, strict=True))
+    result = Call(x, weights, batched, Ranks(), k=k, **named).kmeans(int(seed))
+    return tuple(_finished(result, weights is not None, stacklevel=6))
+
+
+# The checks read the data, so they sit inside these ops, where tracing does not look.
+_CLUSTERING = "(Tensor, Tensor, Tensor, Tensor, Tensor)"
+_lloyd = define_op(
+    "lloyd(Tensor x, Tensor centroids, Tensor? weights, int max_iters, float tol, "
+    f"str metric='euclidean', int? max_cluster_size=None) -> {_CLUSTERING}",
+    _fake_lloyd,
+    _run_lloyd,
 )
-_SEED = (
-    "seed_centroids(Tensor x, int k, Tensor? weights, {} seed, int rounds, float oversampling, "
-    "bool batched) -> Tensor"
+_seed_centroids = define_op(
+    "seed_centroids(Tensor x, int k, Tensor? weights, Tensor seed, int rounds, "
+    "float oversampling, bool batched, str metric='euclidean') -> Tensor",
+    lambda x, k, weights, *options: steps.fake_seed(x, k, weights, options[3]),
+    _run_seeding,
 )
-_lloyd_kernel = define_op("_" + _LLOYD, _fake_lloyd_kernel)
-_lloyd = define_op(_LLOYD, _fake_lloyd, _checked_lloyd)
-_seed_kernel = define_op("_" + _SEED.format("int"), _fake_seed)
-_seed_centroids = define_op(_SEED.format("Tensor"), _fake_seed, _checked_seed)
+_kmeans = define_op(
+    "kmeans(Tensor x, int k, Tensor? weights, Tensor seed, bool batched, "
+    + ", ".join(f"{kind} {name}" for name, kind in _KMEANS_OPTIONS.items())
+    + f") -> {_CLUSTERING}",
+    _fake_kmeans,
+    _run_kmeans,
+)
 
 
 def _seed_tensor(seed: int | None) -> Tensor:
@@ -118,8 +157,20 @@ def _seed_tensor(seed: int | None) -> Tensor:
     return torch.tensor((any_integer_argument(seed, "seed") + 2**63) % 2**64 - 2**63, device="cpu")
 
 
-def _fits_one_kernel(x: Data, weights: Array | None, group: object) -> bool:
-    return isinstance(x, Tensor) and isinstance(weights, (Tensor, type(None))) and group is None
+def _operands(
+    x: Data, weights: Array | None, group: object, progress: Progress = None
+) -> tuple[Tensor, Tensor | None] | None:
+    """x and the weights as tensors, if the call is one op."""
+    if group is not None or not (progress is None or progress is False) or not is_in_memory(x):
+        return None
+    assert isinstance(x, Array)
+    if not isinstance(x, Tensor):
+        check_row_format(x, "x", or_integers=True)
+        x = as_tensor(x)
+    if weights is not None and not isinstance(weights, Tensor):
+        check_weight_format(weights)
+        weights = as_tensor(weights, "weights").to(x.device)
+    return as_floating(x), weights
 
 
 def seed_centroids(
@@ -132,24 +183,28 @@ def seed_centroids(
     oversampling: float = 2.0,
     batched: bool = False,
     group: "dist.ProcessGroup | None" = None,
+    metric: str = "euclidean",
 ) -> Tensor:
     """k starting centroids by k-means|| (Bahmani et al. 2012).
 
     Each round samples about `oversampling * k` rows, which then move to the means of the rows
     nearest to them. Greedy k-means++ and Lloyd reduce those to k.
     `x` is flattened to (N, d) unless `batched`, when it is (B, N, d) and the result (B, k, d).
-    `seed=None` draws the seed from torch's generator. See `kmeans` for arrays, chunks and `group`.
+    `seed=None` draws the seed from torch's generator. See `kmeans` for `x`, `group` and `metric`.
     """
-    if _fits_one_kernel(x, weights, group):
-        k, rounds, oversampling = checked_settings(
-            k=k, rounds=rounds, oversampling=oversampling
-        ).values()
-        return _seed_centroids(x, k, weights, _seed_tensor(seed), rounds, oversampling, batched)
+    options = {"k": k, "rounds": rounds, "oversampling": oversampling, "metric": metric}
+    x = as_array_if_table(x) if group is None else x
+    if operands := _operands(x, weights, group):
+        k, rounds, oversampling, metric = checked_settings(**options).values()
+        rows, weights = operands
+        check_not_a_column(rows, k)
+        return _seed_centroids(
+            rows, k, weights, _seed_tensor(seed), rounds, oversampling, batched, metric
+        )
     ranks = Ranks(group)
     with ranks.together():
         own_seed = int(_seed_tensor(seed))
-    call = Call(x, weights, batched, ranks, k=k, rounds=rounds, oversampling=oversampling)
-    return call.seed_centroids(own_seed)
+    return Call(x, weights, batched, ranks, **options).seed_centroids(own_seed)
 
 
 def lloyd(
@@ -160,24 +215,37 @@ def lloyd(
     max_iters: int = 100,
     tol: float = 1e-4,
     group: "dist.ProcessGroup | None" = None,
+    metric: str = "euclidean",
+    max_cluster_size: int | None = None,
+    progress: Progress = None,
 ) -> Clustering:
     """Lloyd's iterations from `centroids`, with shapes as for `nearest`.
 
     A problem stops once its centroids' squared shifts sum to at most `tol` times the mean variance
     of x's columns. An empty cluster moves to a far row. A row of weight zero has no influence.
-    `labels`, `counts` and `inertia` belong to the returned centroids. See `kmeans` for arrays,
-    chunks and `group`.
+    `labels`, `counts` and `inertia` belong to the returned centroids. See `kmeans` for `x` and the
+    other options.
     """
-    if _fits_one_kernel(x, weights, group) and isinstance(centroids, Tensor):
-        max_iters, tol = checked_settings(max_iters=max_iters, tol=tol).values()
-        return Clustering(*_lloyd(x, centroids, weights, max_iters, tol))
+    options = {
+        "max_iters": max_iters,
+        "tol": tol,
+        "metric": metric,
+        "max_cluster_size": max_cluster_size,
+    }
+    x = as_array_if_table(x) if group is None else x
+    if operands := _operands(x, weights, group, progress):
+        rows, weights = operands
+        if isinstance(centroids, Tensor):  # the op checks it
+            start = as_floating(centroids, "centroids")
+        else:
+            start = checked_start(centroids)
+        check_not_a_column(rows, start.shape[0] if start.dim() == 2 else 1)
+        return Clustering(*_lloyd(rows, start, weights, *checked_settings(**options).values()))
     ranks = Ranks(group)
     with ranks.together():
         start = checked_start(centroids)
-    call = Call(
-        x, weights, start.dim() == 3, ranks, k=start.shape[-2], max_iters=max_iters, tol=tol
-    )
-    return _finished(call.lloyd(start), weights is not None)
+    call = Call(x, weights, start.dim() == 3, ranks, k=start.shape[-2], **options)
+    return _finished(call.lloyd(start, progress), weights is not None)
 
 
 def kmeans(
@@ -192,23 +260,53 @@ def kmeans(
     rounds: int = 5,
     oversampling: float = 2.0,
     group: "dist.ProcessGroup | None" = None,
+    metric: str = "euclidean",
+    sample: int | None = None,
+    hierarchical: bool = False,
+    max_cluster_size: int | None = None,
+    progress: Progress = None,
 ) -> Clustering:
-    """`seed_centroids`, then `lloyd`.
+    """`seed_centroids`, then `lloyd`. Labels, counts and inertia always cover all the rows.
 
-    `x` may also be a NumPy array, memory-mapped or not, or a re-iterable of tensors or arrays that
-    gives the same chunks on every pass. These are read a block at a time.
-
-    With a `torch.distributed` `group`, each rank passes its own rows and gets their labels. All
-    else is the same on all ranks: the result for all the rows, in rank order, from rank 0's seed
-    or centroids.
+    Args:
+        x: A tensor, an array, a data frame or a list of rows, of floating point or integers. A
+            memory map, or a re-iterable that gives the same chunks on every pass, is read a block
+            at a time.
+        group: Each rank of this `torch.distributed` group passes its own rows and gets their
+            labels. All else is the same on all ranks: the result for all the rows, in rank order,
+            from rank 0's seed or centroids.
+        metric: With `"cosine"` a row counts by its direction alone, the centroids have unit
+            length, and the inertia sums cosine distances.
+        sample: Fit on this many rows, drawn by the seed, and then label all.
+        hierarchical: Start from about sqrt(k) coarse clusters, each split by its share of the
+            inertia. This is much quicker for a large k, and `max_iters` may be 0.
+        max_cluster_size: No cluster gets more rows than this, so a label may not be the nearest.
+        progress: True draws a bar on standard error. A function is called with the stage and the
+            iteration, and may raise to stop the run.
     """
-    options: dict[str, Any] = {"rounds": rounds, "oversampling": oversampling}
-    if _fits_one_kernel(x, weights, group):
-        checked_settings(max_iters=max_iters, tol=tol)  # before the seeding's work
-        start = seed_centroids(x, k, weights=weights, seed=seed, batched=batched, **options)
-        return lloyd(x, start, weights=weights, max_iters=max_iters, tol=tol)
+    options: dict[str, Any] = {
+        "k": k,
+        "max_iters": max_iters,
+        "tol": tol,
+        "rounds": rounds,
+        "oversampling": oversampling,
+        "metric": metric,
+        "sample": sample,
+        "hierarchical": hierarchical,
+        "max_cluster_size": max_cluster_size,
+    }
+    x = as_array_if_table(x) if group is None else x
+    if operands := _operands(x, weights, group, progress):
+        k, *settings = checked_settings(**options).values()
+        rows, weights = operands
+        check_not_a_column(rows, k)
+        if metric != "euclidean" or hierarchical or (sample, max_cluster_size) != (None, None):
+            return Clustering(*_kmeans(rows, k, weights, _seed_tensor(seed), batched, *settings))
+        sampling: dict[str, Any] = {"rounds": rounds, "oversampling": oversampling}
+        start = seed_centroids(rows, k, weights=weights, seed=seed, batched=batched, **sampling)
+        return lloyd(rows, start, weights=weights, max_iters=max_iters, tol=tol)
     ranks = Ranks(group)
     with ranks.together():
         own_seed = int(_seed_tensor(seed))
-    call = Call(x, weights, batched, ranks, k=k, max_iters=max_iters, tol=tol, **options)
-    return _finished(call.lloyd(call.seed_centroids(own_seed)), weights is not None)
+    call = Call(x, weights, batched, ranks, **options)
+    return _finished(call.kmeans(own_seed, progress), weights is not None)

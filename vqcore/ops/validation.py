@@ -11,13 +11,11 @@ from vqcore.ops.arguments import MAX_CODES, MAX_DIM, Array, check_elements
 MAX_MAGNITUDE = 1e90
 
 _ROW_DTYPES = ("float32", "bfloat16", "float16", "float64")
+_INTEGER_DTYPES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 
 
-def _first(is_bad: Tensor, origin: tuple[int, ...] = ()) -> str:
-    """`origin` is where a one-dimensional `is_bad` starts in the whole input."""
+def _first(is_bad: Tensor) -> str:
     place = is_bad.nonzero()[0].tolist()
-    if origin:
-        place = [*origin[:-1], origin[-1] + place[0]]
     return str(place[0] if len(place) == 1 else tuple(place))
 
 
@@ -62,10 +60,11 @@ def check_readable(array: Array, name: str) -> None:
         )
 
 
-def check_row_format(rows: Array, name: str) -> None:
+def check_row_format(rows: Array, name: str, *, or_integers: bool = False) -> None:
     """All that can be told of (..., d) rows without reading them."""
     shape = tuple(rows.shape)
-    if (dtype := dtype_name(rows)) not in _ROW_DTYPES:
+    dtype = dtype_name(rows)
+    if dtype not in _ROW_DTYPES and not (or_integers and dtype in _INTEGER_DTYPES):
         raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, got {dtype}")
     if not shape or shape[-1] == 0:
         raise ValueError(f"{name} must have shape (..., d) with d at least 1, got {shape}")
@@ -74,7 +73,7 @@ def check_row_format(rows: Array, name: str) -> None:
     check_readable(rows, name)
 
 
-def check_centroid_format(centroids: Array) -> None:
+def check_centroid_format(centroids: Array, *, or_integers: bool = False) -> None:
     shape = tuple(centroids.shape)
     if len(shape) not in (2, 3):
         raise ValueError(f"centroids must have shape (K, d) or (B, K, d), got {shape}")
@@ -82,7 +81,7 @@ def check_centroid_format(centroids: Array) -> None:
         raise ValueError(f"centroids must have at least one row, got shape {shape}")
     if shape[-2] > MAX_CODES:
         raise ValueError(f"centroids may have at most {MAX_CODES} rows, got {shape[-2]}")
-    check_row_format(centroids, "centroids")
+    check_row_format(centroids, "centroids", or_integers=or_integers)
 
 
 def check_weight_format(weights: object) -> None:
@@ -95,24 +94,30 @@ def check_weight_format(weights: object) -> None:
     check_readable(weights, "weights")
 
 
-def check_rows(rows: Tensor, name: str, origin: tuple[int, ...] = ()) -> None:
-    if rows.numel() == 0:
-        return
+def find_bad_rows(rows: Tensor) -> tuple[Tensor, str] | None:
+    """Which rows k-means cannot take, and the end of a sentence that says why."""
+    if rows.numel() == 0 or not rows.is_floating_point():
+        return None
     low, high = torch.stack(rows.aminmax()).tolist()
-    if not -MAX_MAGNITUDE <= low <= high <= MAX_MAGNITUDE:
-        largest = torch.maximum(rows.amax(-1), -rows.amin(-1)).double()
-        if not largest.isfinite().all():
-            raise ValueError(f"row {_first(~largest.isfinite(), origin)} of {name} is not finite")
-        row = _first(largest > MAX_MAGNITUDE, origin)
-        raise ValueError(f"row {row} of {name} has a value beyond {MAX_MAGNITUDE:g}")
+    if -MAX_MAGNITUDE <= low <= high <= MAX_MAGNITUDE:
+        return None
+    largest = torch.maximum(rows.amax(-1), -rows.amin(-1)).double()
+    if not largest.isfinite().all():
+        return ~largest.isfinite(), "is not finite"
+    return largest > MAX_MAGNITUDE, f"has a value beyond {MAX_MAGNITUDE:g}"
 
 
-def check_weights(weights: Tensor, origin: tuple[int, ...] = ()) -> None:
+def check_rows(rows: Tensor, name: str) -> None:
+    if found := find_bad_rows(rows):
+        raise ValueError(f"row {_first(found[0])} of {name} {found[1]}")
+
+
+def check_weights(weights: Tensor) -> None:
     is_bad = ~((weights >= 0) & (weights <= MAX_MAGNITUDE))
     if is_bad.any():
         raise ValueError(
             f"weights must be between 0 and {MAX_MAGNITUDE:g}, "
-            f"got {weights[is_bad][0].item()} at row {_first(is_bad, origin)}"
+            f"got {weights[is_bad][0].item()} at row {_first(is_bad)}"
         )
 
 

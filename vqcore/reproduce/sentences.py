@@ -11,6 +11,7 @@ import numpy as np
 
 from vqcore import sentences
 from vqcore.errors import UserError, option
+from vqcore.progress import Progress
 from vqcore.reproduce.language_model import evaluate_language_model, train_language_model
 from vqcore.reproduce.pretraining import read_records, train_with_shared_pretraining
 from vqcore.reproduce.sentence_plan import LANGUAGE_MODEL, Experiment, experiments
@@ -21,7 +22,6 @@ from vqcore.sentences.trainer import Job
 from vqcore.text import first_rules
 from vqcore.training.folder import CONFIG, RunFolder
 from vqcore.training.loop import LoopOptions
-from vqcore.training.progress import Progress
 from vqcore.training.settings import check_choice
 
 _RESULT = "result.json"

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vqcore.progress import Progress
 from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE
 from vqcore.sentences.posterior import draw
 from vqcore.text.batching import Sequences
-from vqcore.training.progress import Progress
 
 MAX_SAMPLES = 10_000
 

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from vqcore.progress import Progress
 from vqcore.sentences.bounds import importance_weighted_nats, summed_nats
 from vqcore.sentences.model import SentenceVQVAE, inference_batches, total
 from vqcore.text.batching import Sequences
 from vqcore.text.vocabulary import UNK
-from vqcore.training.progress import Progress
 
 
 @torch.no_grad()

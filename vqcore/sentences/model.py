@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from vqcore.nn import VectorQuantizer
+from vqcore.progress import Progress
 from vqcore.sentences.networks import Encoder, Generator, Prior
 from vqcore.sentences.posterior import Posterior, divergence, draw, scale_gradient, straight_through
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.steering import Steering
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
-from vqcore.training.progress import Progress
 
 INFERENCE_BATCH = 128
 _UPDATES: dict[str, Any] = {

@@ -11,6 +11,7 @@ import torch
 
 from vqcore.errors import UserError, option
 from vqcore.ops.arguments import any_integer_argument, real_argument
+from vqcore.progress import Progress
 from vqcore.sentences.bounds import MAX_SAMPLES
 from vqcore.sentences.evaluation import evaluate
 from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE, inference_batches
@@ -24,7 +25,6 @@ from vqcore.text.tokenizer import looks_tokenized, split_raw, split_to_match, sp
 from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.device import pick_device
 from vqcore.training.folder import CONFIG, RunFolder
-from vqcore.training.progress import Progress
 from vqcore.training.settings import check_choice
 
 KIND = "sentences"

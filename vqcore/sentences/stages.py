@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from vqcore import nearest
 from vqcore.ops.ranks import Ranks
+from vqcore.progress import Progress
 from vqcore.sentences.evaluation import (
     codebook_figures,
     elbo_totals,
@@ -20,7 +21,6 @@ from vqcore.sentences.model import SentenceVQVAE, inference_batches, total
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
 from vqcore.training.loop import Stage, Step
 from vqcore.training.parallel import own_part
-from vqcore.training.progress import Progress
 
 
 @dataclass

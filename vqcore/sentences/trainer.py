@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from vqcore.errors import UserError, option
+from vqcore.progress import Progress
 from vqcore.sentences.model import SentenceVQVAE
 from vqcore.sentences.run import KIND, TEST_FILE, VALID_FILE, VOCABULARY_FILE, SentenceRun, load
 from vqcore.sentences.settings import PRESETS, Settings
@@ -26,7 +27,6 @@ from vqcore.text.vocabulary import UNK, Vocabulary
 from vqcore.training.folder import CONFIG, RunConfig, RunFolder, checksum
 from vqcore.training.loop import LoopOptions, Record, Trainer
 from vqcore.training.parallel import finish_run
-from vqcore.training.progress import Progress
 from vqcore.training.settings import check_choice
 
 log = logging.getLogger(__name__)

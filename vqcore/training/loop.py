@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from vqcore.errors import UserError, option
 from vqcore.ops.arguments import real_argument
 from vqcore.ops.ranks import Ranks
+from vqcore.progress import Progress
 from vqcore.training.device import uses_bfloat16
 from vqcore.training.folder import CHECKPOINT, METRICS, RunFolder
 from vqcore.training.parallel import join_ranks, join_step, share
-from vqcore.training.progress import Progress
 
 Record = dict[str, Any]
 

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from vqcore.errors import UserError
 from vqcore.ops.ranks import Ranks
+from vqcore.progress import Progress
 from vqcore.training.device import pick_device
 from vqcore.training.folder import RunFolder
-from vqcore.training.progress import Progress
 
 # The others wait while the first rank reads a corpus, which can take hours.
 _LONGEST_WAIT = timedelta(days=1)

@@ -1,4 +1,4 @@
-// Writes, lowers and reads the bounds of cpu/table_labels.h.
+// Writes, lowers and reads the bounds of cpu/k_means/table_labels.h.
 #pragma once
 
 #include "cpu/isa/sweep.h"

@@ -1,0 +1,54 @@
+#include "cpu/k_means/assign.h"
+
+#include "cpu/k_means/labels.h"
+#include "cpu/k_means/table_labels.h"
+#include "cpu/ops.h"
+
+namespace vqcore::cpu {
+namespace {
+
+template <class Real>
+void search_within_limits(const AssignParams& params, Runtime& runtime) {
+  const auto radius = [&](int64_t row) {
+    if (!params.limits) return kNoLimit;
+    if (params.limits[row] > 0) return params.limits[row];
+    params.labels[row] = -1, params.distances[row] = kNoLimit;
+    return kSkipRow;
+  };
+  Index<Real>(params.centroids, runtime)
+      .assign(params.x, radius, [&](int64_t row, const Query<Real>& query) {
+        params.labels[row] = query.best.index;
+        params.distances[row] = query.best.distance;
+      });
+}
+
+}  // namespace
+
+int64_t table_width(int64_t dim, int64_t element_bytes, int64_t k) {
+  return TableLabels::suits(dim, element_bytes, k) ? round_up(k, kCodePadding) : 0;
+}
+
+void assign_rows(const AssignParams& params, Runtime& runtime) {
+  if (params.x.count == 0) return;
+  if (params.bounds.table_width) return TableLabels(params, runtime).update();
+  with_working_type(params.x.dtype, params.centroids.dtype, [&](auto real) {
+    using Real = decltype(real);
+    params.bounds.data ? Labels<Real>(params, runtime).update()
+                       : search_within_limits<Real>(params, runtime);
+  });
+}
+
+void assign(const AssignParams& params, Runtime& runtime) {
+  const Rows& x = params.x;
+  const int64_t k = params.centroids.count, width = params.bounds.table_width;
+  if (width && (params.centroids.dtype != Dtype::kFloat32 ||
+                width != table_width(x.dim, element_size(x.dtype), k))) {
+    throw InvalidArgument("these rows and centroids take no table of bounds of this width");
+  }
+  for (int64_t row = 0; row < x.count && params.previous; ++row) {
+    if (params.labels[row] >= k) params.labels[row] = -1;
+  }
+  assign_rows(params, runtime);
+}
+
+}  // namespace vqcore::cpu

@@ -1,0 +1,91 @@
+"""The three calls: check the arguments on all ranks, then solve each problem of the batch."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vqcore.ops.arguments import Array
+from vqcore.ops.k_means.fitting import fit, start_for
+from vqcore.ops.k_means.inputs import Data, as_array_if_table, as_floating, as_tensor
+from vqcore.ops.k_means.monitor import Checkpoints, Progress, watching
+from vqcore.ops.k_means.opening import open_problems
+from vqcore.ops.k_means.settings import Settings, checked_settings
+from vqcore.ops.ranks import Ranks
+from vqcore.ops.validation import check_centroid_format, check_rows, check_shape
+
+
+class Call:
+    """Making one checks x, the weights and the `settings`, which must be alike on all ranks."""
+
+    def __init__(
+        self, x: Data, weights: Array | None, batched: bool, ranks: Ranks, **settings: Any
+    ) -> None:
+        with ranks.together():
+            self._settings = Settings(**checked_settings(**settings))
+        ranks.require_same(asdict(self._settings))
+        self._ranks, self._batched = ranks, batched
+        k, cap = self._settings.k, self._settings.max_cluster_size
+        self.problems, self._row_shape = open_problems(x, weights, k, batched, ranks)
+        if cap is None:
+            return
+        if weights is not None:
+            raise ValueError("max_cluster_size counts rows, and cannot be combined with weights")
+        if k * cap < (rows := sum(self.problems[0].counts)):
+            raise ValueError(
+                f"k = {k} clusters of max_cluster_size = {cap} have {k * cap} places, fewer than "
+                f"the {rows} rows: it must be at least {-(rows // -k)}"
+            )
+
+    def seed_centroids(self, own_seed: int) -> Tensor:
+        seed = self._ranks.gather(own_seed)[0]
+        return self._joined([start_for(each, seed, self._settings) for each in self.problems])
+
+    def kmeans(
+        self, own_seed: int, progress: Progress = None, checkpoints: Checkpoints | None = None
+    ) -> tuple[Tensor, ...]:
+        """`checkpoints` is for a call that is not batched."""
+        seed = self._ranks.gather(own_seed)[0]
+        return self._fit([seed] * len(self.problems), progress, checkpoints)
+
+    def lloyd(self, own_start: Tensor, progress: Progress = None) -> tuple[Tensor, ...]:
+        problems, dim, dtype, device = self.problems[0].layout
+        with self._ranks.together():
+            expected = (problems,) * self._batched + (self._settings.k, dim)
+            check_shape(own_start.shape, "centroids", expected)
+            if own_start.device != device:
+                raise ValueError(
+                    f"centroids must be on x's device, {device}, got {own_start.device}"
+                )
+            check_rows(own_start, "centroids")
+            if self._settings.is_spherical and not own_start.any(-1).all():
+                row = (~own_start.any(-1)).nonzero()[0, -1].item()
+                raise ValueError(f"row {row} of centroids is zero, which metric='cosine' refuses")
+        self._ranks.require_same({"the centroids' dtype": own_start.dtype})
+        real = torch.float64 if torch.float64 in (dtype, own_start.dtype) else torch.float32
+        starts = own_start.to(real, copy=True).reshape(problems, -1, dim).contiguous()
+        return self._fit(list(self._ranks.copy_from_first(starts)), progress, None)
+
+    def _fit(
+        self, origins: Sequence[Tensor | int], progress: Progress, checkpoints: Checkpoints | None
+    ) -> tuple[Tensor, ...]:
+        with watching(progress, self._ranks, checkpoints) as monitor:
+            fits = [
+                fit(problem, origin, self._settings, monitor)[:5]
+                for problem, origin in zip(self.problems, origins, strict=True)
+            ]
+        centroids, labels, *rest = map(self._joined, zip(*fits, strict=True))
+        return centroids, labels.view(self._row_shape), *rest
+
+    def _joined(self, of_problems: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(of_problems)) if self._batched else of_problems[0]
+
+
+def checked_start(centroids: object) -> Tensor:
+    centroids = as_array_if_table(centroids, "centroids")
+    if not isinstance(centroids, Array):
+        raise TypeError(f"centroids must be a tensor or an array, got {type(centroids).__name__}")
+    check_centroid_format(centroids, or_integers=True)
+    return as_floating(as_tensor(centroids, "centroids"), "centroids")

@@ -51,7 +51,7 @@ MISTAKES = {
     "ValueError: rank 1: row 0 of x is not finite": (kmeans, {"x": X * math.inf}),
     "float32 rows of size 5 on cpu on rank 0, but torch.float64": (kmeans, {"x": X.double()}),
     "but torch.float32 rows of size 4 on cpu on rank 1": (kmeans, {"x": X[:0, :4]}),
-    "ValueError: rank 1: x must be float32, bfloat16": (kmeans, {"x": X.long()}),
+    "ValueError: rank 1: x must be float32, bfloat16": (kmeans, {"x": X.cfloat()}),
     "TypeError: rank 1: x must be a tensor": (kmeans, {"x": None}),
     "TypeError: rank 1: x is a list_iterator": (kmeans, {"x": iter([X])}),
     "k must be the same on all ranks, got 3 on rank 0 and 4 on rank 1": (kmeans, {"k": 4}),

@@ -41,6 +41,9 @@ def checksum(lines: list[str]) -> int:
 
 
 class RunFolder:
+    last_file = WEIGHTS
+    other_data = "its text was different"
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
 
@@ -52,7 +55,7 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        return (self.path / WEIGHTS).exists()
+        return (self.path / self.last_file).exists()
 
     @contextmanager
     def claim(self, config: RunConfig) -> Iterator[None]:
@@ -202,7 +205,7 @@ class RunFolder:
             if (old := getattr(stored.settings, name)) != new
         ]
         if not changes and stored.data.get("sha256") != config.data["sha256"]:
-            changes = ["its text was different"]
+            changes = [self.other_data]
         if changes:
             shown = "; ".join(changes[:3] + ["..."] * (len(changes) > 3))
             raise UserError(

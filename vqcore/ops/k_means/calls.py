@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vqcore.errors import UserError, option
 from vqcore.ops.arguments import Array
 from vqcore.ops.k_means.fitting import fit, start_for
 from vqcore.ops.k_means.inputs import Data, as_array_if_table, as_floating, as_tensor
@@ -24,8 +25,9 @@ class Call:
         self, x: Data, weights: Array | None, batched: bool, ranks: Ranks, **settings: Any
     ) -> None:
         with ranks.together():
-            self._settings = Settings(**checked_settings(**settings))
-        ranks.require_same(asdict(self._settings))
+            settings = checked_settings(**settings)
+        self._settings = Settings(**settings)
+        ranks.require_same({name: settings.get(name) for name in asdict(self._settings)})
         self._ranks, self._batched = ranks, batched
         k, cap = self._settings.k, self._settings.max_cluster_size
         self.problems, self._row_shape = open_problems(x, weights, k, batched, ranks)
@@ -34,9 +36,9 @@ class Call:
         if weights is not None:
             raise ValueError("max_cluster_size counts rows, and cannot be combined with weights")
         if k * cap < (rows := sum(self.problems[0].counts)):
-            raise ValueError(
-                f"k = {k} clusters of max_cluster_size = {cap} have {k * cap} places, fewer than "
-                f"the {rows} rows: it must be at least {-(rows // -k)}"
+            raise UserError(
+                f"{k} clusters of {cap} rows have {k * cap} places, fewer than the {rows} rows: "
+                f"{option('max_cluster_size')} must be at least {-(rows // -k)}"
             )
 
     def seed_centroids(self, own_seed: int) -> Tensor:

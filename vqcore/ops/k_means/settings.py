@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from vqcore.errors import UserError, option
 from vqcore.ops.arguments import MAX_CODES, MAX_INT64, integer_argument, real_argument
 
 # A handful of rounds is enough, and each is a pass over the rows even if it samples none.
@@ -41,14 +42,18 @@ def checked_settings(**settings: Any) -> dict[str, Any]:
     """Any of the fields of Settings, as Python's own values."""
     checked = {name: _checked(name, value) for name, value in settings.items()}
     if checked.get("sample") is not None and checked["sample"] < checked["k"]:
-        raise ValueError(f"sample must be at least k = {checked['k']}, got {checked['sample']}")
+        raise UserError(
+            f"{option('sample')} must be at least k = {checked['k']}, got {checked['sample']}"
+        )
     return checked
 
 
 def _checked(name: str, value: Any) -> Any:
     if name == "metric":
         if not isinstance(value, str) or value not in METRICS:
-            raise ValueError(f"metric must be 'euclidean' or 'cosine' for k-means, got {value!r}")
+            raise UserError(
+                f"{option(name)} must be euclidean or cosine for k-means, got {value!r}"
+            )
         return value
     if name == "hierarchical":
         if value not in (False, True):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from vqcore.errors import UserError, option
 from vqcore.ops.k_means.problem import Problem
 
 # Between these, no square that matters to a float32 norm has overflowed or underflowed.
@@ -60,9 +61,9 @@ def on_sphere(problem: Problem, k: int, dtype: torch.dtype) -> Problem:
     if not all(problem.ranks.gather(bool(has_direction.all()))):
         weights = problem.weighted(has_direction.double())
         if (kept := int(problem.ranks.all_reduce(weights.count_nonzero()))) < k:
-            raise ValueError(
-                f"metric='cosine' leaves out zero rows, and then has {kept} rows, fewer than the "
-                f"k = {k} clusters asked for"
+            raise UserError(
+                f"only {kept} rows are not zero, fewer than the k = {k} clusters asked for: "
+                f"{option('metric', 'cosine')} needs rows that have a direction"
             )
     layout = problem.layout._replace(dtype=dtype)
     return replace(problem, layout=layout, source=source, weights=weights, name_row=None)

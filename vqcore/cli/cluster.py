@@ -1,0 +1,55 @@
+"""`vqcore cluster`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from vqcore.cli.options import Device
+from vqcore.cli.output import Json, print_figures, print_table, printable
+from vqcore.cluster.run import ClusterSettings, cluster_files
+from vqcore.ops.arguments import MAX_CODES, MAX_INT64
+
+
+def cluster(
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help=".npy or .safetensors shards, or folders of them."),
+    ],
+    k: Annotated[
+        int, typer.Option("-k", "--k", min=1, max=MAX_CODES, help="The number of clusters.")
+    ],
+    out: Annotated[Path, typer.Option(help="The folder for centroids.npy and labels.npy.")],
+    metric: Annotated[str, typer.Option(help="euclidean or cosine.")] = "euclidean",
+    sample: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_INT64, help="Fit on this many rows, then label all."),
+    ] = None,
+    hierarchical: Annotated[
+        bool,
+        typer.Option("--hierarchical", help="Start by splitting coarse clusters: for a large k."),
+    ] = False,
+    max_cluster_size: Annotated[
+        int | None, typer.Option(min=1, max=MAX_INT64, help="The most rows that a cluster may get.")
+    ] = None,
+    max_iters: Annotated[
+        int, typer.Option(min=0, max=MAX_INT64, help="The most iterations of Lloyd's.")
+    ] = 100,
+    seed: Annotated[int, typer.Option(min=0, max=MAX_INT64, help="Fixes the result.")] = 0,
+    key: Annotated[
+        str | None, typer.Option(help="The tensor to read, where a .safetensors file has several.")
+    ] = None,
+    device: Device = "auto",
+    as_json: Json = False,
+) -> None:
+    """Cluster rows that need not fit in memory. If it is stopped, the same command goes on."""
+    settings = ClusterSettings(k, metric, sample, hierarchical, max_cluster_size, max_iters, seed)
+    figures = cluster_files(files, key, out, settings, device)
+    if figures is None:
+        return
+    if as_json:
+        print_figures(figures, as_json)
+        return
+    shards = figures.pop("files")
+    print_figures(figures | {"inertia": f"{figures['inertia']:.8g}"}, as_json)
+    print_table([shard | {"file": printable(shard["file"])} for shard in shards])

@@ -1,0 +1,1 @@
+"""`vqcore cluster`: k-means from files of rows to a folder of results."""

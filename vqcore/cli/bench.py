@@ -23,7 +23,9 @@ def bench(
     ops: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[OP]...", help="Such as nearest or lloyd; see --list. Default: all."
+            metavar="[OP]...",
+            help="Such as nearest or lloyd; see --list. Default: all of those. Or kmeans alone, "
+            "which races whole runs for about an hour.",
         ),
     ] = None,
     suite: Annotated[
@@ -65,6 +67,20 @@ def bench(
     from vqcore.bench.runner import run
     from vqcore.bench.trace import write_trace
 
+    if "kmeans" in (ops or []):
+        from vqcore.cli.bench_race import choose_courses, run_races
+
+        if any(
+            (ops != ["kmeans"], suite, shape, isa, plot, trace, device != "cpu", dtype != "float32")
+        ):
+            raise UserError("kmeans runs alone, with --case, --data, --peers and --threads only")
+        courses = choose_courses(_names(case), data, codes, fashion_mnist)
+        if list_only:
+            _print_cases([("kmeans", "races", course.name) for course in courses], as_json)
+        else:
+            run_races(courses, _names(peers), threads, as_json)
+        return
+
     _check_output("--plot", plot, (".png", ".svg", ".pdf"))
     _check_output("--trace", trace, (".json",))
     jobs = plan(
@@ -78,9 +94,7 @@ def bench(
         fashion_mnist=fashion_mnist,
     )
     if list_only:
-        rows = [{"op": job.op, "suite": job.suite, "case": job.case.name} for job in jobs]
-        lines = [printable(" ".join(row.values())) for row in rows]
-        print_lines([json.dumps({"cases": rows})] if as_json else lines)
+        _print_cases([(job.op, job.suite, job.case.name) for job in jobs], as_json)
         return
 
     console = Console(stderr=as_json)  # under --json the tables are the progress
@@ -102,6 +116,12 @@ def bench(
         write_trace(trace, jobs, report)
     if report.failed():
         raise typer.Exit(1)
+
+
+def _print_cases(cases: list[tuple[str, str, str]], as_json: bool) -> None:
+    rows = [dict(zip(("op", "suite", "case"), case, strict=True)) for case in cases]
+    lines = [printable(" ".join(case)) for case in cases]
+    print_lines([json.dumps({"cases": rows})] if as_json else lines)
 
 
 def _check_output(flag: str, path: Path | None, suffixes: tuple[str, ...]) -> None:

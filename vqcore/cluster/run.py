@@ -73,7 +73,7 @@ def cluster_files(
         shards = Shards(paths, key)
         if shards.count < settings.k:
             raise UserError(
-                f"the files have {shards.count} rows, fewer than the {settings.k} clusters asked for"
+                f"the files have {shards.count} rows, too few for {settings.k} clusters"
             )
     ranks.require_same({"the number of rows": shards.count})
     options = {name: value for name, value in asdict(settings).items() if name != "seed"}

@@ -1,0 +1,46 @@
+"""One fit in a process of its own, where it can neither disturb the others nor take all memory."""
+
+import importlib
+import multiprocessing
+import os
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from vqcore.bench import timing
+from vqcore.bench.memory import watch_peak
+from vqcore.bench.race.entrants import Entrant
+
+_SHARE_OF_MEMORY = 0.5
+
+
+class Outcome(NamedTuple):
+    centroids: Any
+    labels: Any
+    seconds: float
+    peak_bytes: int | None  # beyond the rows
+
+
+def fit_alone(entrant: Entrant, rows: Path, threads: int) -> Outcome:
+    """Raises what the fit raises, or BrokenProcessPool if it crashes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_fit, entrant, rows, threads).result()
+
+
+def _fit(entrant: Entrant, rows: Path, threads: int) -> Outcome:
+    cap = int(_SHARE_OF_MEMORY * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
+    os.dup2(2, 1)  # some peers print, and standard output is for the figures
+    cpu = torch.device("cpu")
+    with timing.fair_environment(threads, cpu):
+        importlib.import_module(entrant.module)
+        x = np.load(rows)
+        with timing.thread_limit(threads):
+            peak, started = watch_peak(cpu), time.perf_counter()
+            centroids, labels = entrant.fit(x)
+            return Outcome(centroids, labels, time.perf_counter() - started, peak())

@@ -145,6 +145,11 @@ def _cluster_means(x: Tensor, weights: Tensor, labels: Tensor, if_empty: Tensor)
     return means + (rest / counts).where(counts > 0, 0)
 
 
+def _unit(rows: Tensor, if_zero: Tensor | float = 0) -> Tensor:
+    lengths = rows.double().norm(dim=1, keepdim=True)
+    return (rows / lengths).where(lengths > 0, if_zero)
+
+
 def lloyd(
     x: Tensor,
     centroids: Tensor,
@@ -152,11 +157,15 @@ def lloyd(
     weights: Tensor | None = None,
     max_iters: int = 100,
     tol: float = 1e-4,
+    metric: str = "euclidean",
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int]:
     """Centroids, labels, counts, inertia and iterations."""
     dtype = torch.float64 if torch.float64 in (x.dtype, centroids.dtype) else torch.float32
     x, centroids, k = x.double(), centroids.to(dtype), len(centroids)
     weights = x.new_ones(len(x)) if weights is None else weights.double()
+    given_x, given_weights = x, weights
+    if metric == "cosine":
+        x, centroids, weights = _unit(x), _unit(centroids).to(dtype), weights * x.any(1)
     small_shift = tol * x[weights > 0].var(0, correction=0).mean()
 
     labels, distances = nearest(x, centroids)
@@ -166,6 +175,8 @@ def lloyd(
         iterations += 1
         previous = centroids.double()
         means = _cluster_means(x, weights, labels, previous)
+        if metric == "cosine":
+            means = _unit(means, previous)
         empty = (counts == 0).nonzero()[:, 0]
         far = _far_rows(x, distances * (weights > 0), len(empty))
         means[empty[: len(far)]] = x[far]
@@ -177,7 +188,9 @@ def lloyd(
         can_fill_a_cluster = (counts == 0).any() and weights @ distances > 0
         if shift == 0 or (shift <= small_shift and not can_fill_a_cluster):
             break
-    return centroids, labels, counts, weights @ distances, iterations
+    labels, distances = nearest(given_x, centroids, metric=metric)
+    counts = _cluster_weights(labels, given_weights, k)
+    return centroids, labels, counts, given_weights @ distances, iterations
 
 
 def _uniform(seed: int, stream: int, index: int) -> float:
@@ -206,11 +219,18 @@ def seed_centroids(
     weights: Tensor | None = None,
     rounds: int = 5,
     oversampling: float = 2.0,
+    metric: str = "euclidean",
 ) -> Tensor:
     """k-means||. The real op weighs float32 rows by float32 distances, so a draw within one
     rounding of its threshold can fall the other way."""
     x = x if x.dtype == torch.float64 else x.float()
     weights = torch.ones_like(x[:, 0], dtype=torch.float64) if weights is None else weights.double()
+    if metric == "cosine":
+        rows, weights = _unit(x).to(x.dtype), weights * x.any(1)
+        start = seed_centroids(
+            rows, k, seed=seed, weights=weights, rounds=rounds, oversampling=oversampling
+        )
+        return _unit(start, torch.eye(1, x.shape[1]).to(x)).to(x.dtype)
 
     candidates = x[[_pick(weights, _uniform(seed, 0, 0))]]
     owners, distances = nearest(x, candidates)

@@ -7,15 +7,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from vqcore.ops import lloyd, nearest, seed_centroids
+from vqcore.ops import Clustering, kmeans, lloyd, nearest
 from vqcore.ops.arguments import Array
 from vqcore.ops.k_means.inputs import as_tensor
+from vqcore.ops.k_means.sphere import unit_rows
 from vqcore.ops.validation import check_readable, check_shape
 
 try:
     from sklearn import base
     from sklearn.cluster import kmeans_plusplus
-    from sklearn.metrics import euclidean_distances
+    from sklearn.metrics import euclidean_distances, pairwise_distances
     from sklearn.utils import Tags, check_array, check_random_state
     from sklearn.utils._param_validation import Interval, StrOptions
     from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
@@ -42,6 +43,9 @@ class KMeans(
         n_init: Run from this many starts and keep the lowest inertia. `"auto"` is 10 for
             `"random"` and otherwise 1.
         max_iter, tol, random_state: As in `sklearn.cluster.KMeans`.
+        metric, sample, hierarchical, max_cluster_size: As in `vqcore.kmeans`. The cap binds
+            `labels_`, and not `predict`. `sample` and `hierarchical` need the default `init`.
+        verbose: Draw a progress bar on standard error.
 
     `fit` sets `cluster_centers_`, `labels_`, `inertia_` and `n_iter_`.
     """
@@ -53,7 +57,19 @@ class KMeans(
         "max_iter": [Interval(Integral, 1, None, closed="left")],
         "tol": [Interval(Real, 0, None, closed="left")],
         "random_state": ["random_state"],
+        "metric": [StrOptions({"euclidean", "cosine"})],
+        "sample": [Interval(Integral, 1, None, closed="left"), None],
+        "hierarchical": ["boolean"],
+        "max_cluster_size": [Interval(Integral, 1, None, closed="left"), None],
+        "verbose": ["verbose"],
     }
+
+    # For estimators that were pickled without them.
+    metric = "euclidean"
+    sample: int | None = None
+    hierarchical = False
+    max_cluster_size: int | None = None
+    verbose = 0
 
     def __init__(
         self,
@@ -64,6 +80,11 @@ class KMeans(
         max_iter: int = 300,
         tol: float = 1e-4,
         random_state: int | np.random.RandomState | None = None,
+        metric: str = "euclidean",
+        sample: int | None = None,
+        hierarchical: bool = False,
+        max_cluster_size: int | None = None,
+        verbose: int = 0,
     ) -> None:
         self.n_clusters = n_clusters
         self.init = init
@@ -71,6 +92,11 @@ class KMeans(
         self.max_iter = max_iter
         self.tol = tol
         self.random_state = random_state
+        self.metric = metric
+        self.sample = sample
+        self.hierarchical = hierarchical
+        self.max_cluster_size = max_cluster_size
+        self.verbose = verbose
 
     def fit(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> "KMeans":
         self._validate_params()
@@ -78,9 +104,7 @@ class KMeans(
         if len(x) < self.n_clusters:
             raise ValueError(f"n_samples={len(x)} should be >= n_clusters={self.n_clusters}")
         weights, random = _weights(sample_weight, x), check_random_state(self.random_state)
-        starts = (self._start(x, weights, random) for _ in range(self._count_starts()))
-        options: dict[str, Any] = {"max_iters": int(self.max_iter), "tol": float(self.tol)}
-        runs = (lloyd(x, start, weights=weights, **options) for start in starts)
+        runs = (self._run(x, weights, random) for _ in range(self._count_starts()))
         best = min(runs, key=lambda run: run.inertia.item())
 
         self.cluster_centers_ = best.centroids.numpy()
@@ -102,11 +126,13 @@ class KMeans(
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The index of each row's nearest centre."""
-        return nearest(self._rows(X), as_tensor(self.cluster_centers_)).indices.int().numpy()
+        return self._nearest(self._rows(X))[0].int().numpy()
 
     def transform(self, X: ArrayLike) -> np.ndarray:
         """The distance from each row to each centre."""
         x = self._rows(X).numpy()
+        if self.metric == "cosine":
+            return pairwise_distances(x, self.cluster_centers_, "cosine").astype(x.dtype)
         # Distances from dot products lose their digits far from the origin.
         origin = self.cluster_centers_.mean(0, dtype=np.float64)
         distances = euclidean_distances(x - origin, self.cluster_centers_ - origin)
@@ -115,7 +141,7 @@ class KMeans(
     def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the inertia of X."""
         x = self._rows(X)
-        distances = nearest(x, as_tensor(self.cluster_centers_)).distances.double()
+        distances = self._nearest(x)[1].double()
         weights = _weights(sample_weight, x)
         return -(distances.sum() if weights is None else weights @ distances).item()
 
@@ -137,6 +163,27 @@ class KMeans(
             return 10 if self.init == "random" else 1
         return int(self.n_init)
 
+    def _nearest(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return nearest(x, as_tensor(self.cluster_centers_), metric=self.metric)
+
+    def _run(self, x: Tensor, weights: Tensor | None, random: np.random.RandomState) -> Clustering:
+        options: dict[str, Any] = {
+            "weights": weights,
+            "max_iters": int(self.max_iter),
+            "tol": float(self.tol),
+            "metric": self.metric,
+            "max_cluster_size": self.max_cluster_size,
+            "progress": bool(self.verbose),
+        }
+        starting: dict[str, Any] = {"sample": self.sample, "hierarchical": self.hierarchical}
+        if isinstance(self.init, str) and self.init == "k-means||":
+            seed = int(random.randint(2**63, dtype=np.uint64))
+            return kmeans(x, int(self.n_clusters), seed=seed, **starting, **options)
+        for name, value in starting.items():
+            if value:
+                raise ValueError(f"{name} cannot be combined with an init other than 'k-means||'")
+        return lloyd(x, self._start(x, weights, random), **options)
+
     def _start(self, x: Tensor, weights: Tensor | None, random: np.random.RandomState) -> Tensor:
         k = int(self.n_clusters)
         if not isinstance(self.init, str):
@@ -145,9 +192,10 @@ class KMeans(
             )
             check_shape(start.shape, "init", (k, x.shape[1]))
             return start
-        if self.init == "k-means||":
-            seed = int(random.randint(2**63, dtype=np.uint64))
-            return seed_centroids(x, k, weights=weights, seed=seed)
+        if self.metric == "cosine":  # a zero row cannot be a centre
+            has_direction = x.any(1).double()
+            weights = has_direction if weights is None else weights * has_direction
+            x = unit_rows(x, x.dtype)
         shares = None if weights is None else (weights / weights.sum()).numpy()
         if self.init == "random":
             return x[random.choice(len(x), k, replace=False, p=shares)]

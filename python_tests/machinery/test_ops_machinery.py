@@ -35,6 +35,13 @@ OPS = {
     "kmeans": lambda x, codes: vqcore.kmeans(
         x, 3, weights=x[..., 0].abs(), seed=1, batched=codes.dim() == 3
     ),
+    "lloyd_options": lambda x, codes: vqcore.lloyd(x, codes, metric="cosine", max_cluster_size=7),
+    "seed_by_cosine": lambda x, codes: [
+        vqcore.seed_centroids(x, 3, seed=1, batched=codes.dim() == 3, metric="cosine")
+    ],
+    "kmeans_options": lambda x, codes: vqcore.kmeans(
+        x, 3, seed=1, batched=codes.dim() == 3, metric="cosine", sample=8, hierarchical=True
+    ),
 }
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
@@ -70,6 +77,11 @@ def test_opcheck_of_the_ops_behind_the_public_ones():
         ("_lloyd", (x, codes, torch.rand(2, 10).double(), 5, 0.0)),
         ("_lloyd", (x, codes[0], None, 5, 0.0)),
         ("_seed_centroids", (x, 3, None, 7, 2, 2.0, False)),
+        ("_reduce_candidates", (x[0], torch.rand(10).double(), 3, 7)),
+        ("_assign", (x[0], codes[0], None, None, indices[0].clone(), x[0, :, 0].double(), None)),
+        ("_tally", (x[0], None, indices[0], indices[1], None, torch.zeros(3, 8).double())),
+        ("_far_rows", (x[0], None, torch.rand(10).double(), 4)),
+        ("_fill_uniform", (torch.zeros(5).double(), 1, 2, 3)),
     ]:
         torch.library.opcheck(getattr(torch.ops.vqcore, name).default, arguments)
 

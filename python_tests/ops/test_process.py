@@ -86,6 +86,22 @@ def test_ctrl_c_interrupts_a_call_that_would_take_hours():
     assert python(program).stdout == "interrupted [20000]\n"
 
 
+def test_a_forked_pool_finishes_after_a_call_in_its_parent():
+    program = """
+        import multiprocessing, torch, vqcore
+        torch.set_num_threads(2)
+        x = torch.randn(100_000, 16)
+        def fit(metric):
+            result = vqcore.kmeans(x, 20, seed=0, max_iters=3, metric=metric)
+            return result.inertia.item(), torch.get_num_threads()
+        expected = [fit("euclidean"), fit("cosine")]
+        with multiprocessing.get_context("fork").Pool(2) as pool:
+            print(pool.map_async(fit, ["euclidean", "cosine"]).get(60) == expected)
+        print(fit("cosine") == expected[1])
+    """
+    assert python(program).stdout == "True\nTrue\n"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in other units elsewhere")
 def test_peak_memory_has_no_rows_by_codes_term():
     program = """

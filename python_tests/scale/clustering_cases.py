@@ -30,6 +30,9 @@ class Case(NamedTuple):
         return parts, [str(warning.message) for warning in caught]
 
 
+EVERY_OPTION = {"metric": "cosine", "sample": 60, "hierarchical": True, "max_cluster_size": 11}
+
+
 def make_cases():
     generator = torch.Generator().manual_seed(0)
     x, batch = torch.randn(300, 5, generator=generator), torch.randn(3, 90, 4, generator=generator)
@@ -37,7 +40,21 @@ def make_cases():
     weights = uniform * (torch.arange(300) % 4 > 0)
     ragged = torch.arange(90) < torch.tensor([[90], [20], [55]])
     copies, far_start = x[:3].repeat(7, 1), torch.arange(60.0).view(12, 5) * 9
+    with_zeros = x * (torch.arange(300) % 9 > 0)[:, None]
     return {
+        "cosine": Case(
+            "kmeans", with_zeros, 7, {"seed": 1, "metric": "cosine", "weights": weights}
+        ),
+        "cosine seeding": Case("seed_centroids", x.half(), 7, {"seed": 1, "metric": "cosine"}),
+        "a sample": Case("kmeans", x, 6, {"seed": 2, "sample": 70, "weights": weights}),
+        "hierarchical": Case("kmeans", x, 30, {"seed": 3, "hierarchical": True, "max_iters": 0}),
+        "weighted hierarchy": Case(
+            "kmeans", x, 17, {"seed": 3, "hierarchical": True, "weights": weights}
+        ),
+        "a cap": Case("lloyd", x, x[:12], {"max_cluster_size": 25}),
+        "every option": Case("kmeans", batch, 9, {"seed": 4, "batched": True, **EVERY_OPTION}),
+        "bytes": Case("kmeans", (x * 30 + 128).byte(), 6, {"seed": 5}),
+        "a cancelled sum": Case("lloyd", column(1, 2, 3, 1e9, 3e9), column(9e8, 2e9), {"tol": 0}),
         "seeding": Case("seed_centroids", x, 20, {"seed": 1}),
         "a large seed": Case("seed_centroids", x, 7, {"seed": 2**64 - 5, "oversampling": 0.7}),
         "extra rounds": Case("seed_centroids", x, 9, {"seed": 2, "rounds": 0}),

@@ -38,7 +38,22 @@ def test_chunks_give_the_in_memory_result(name, small_blocks):
     assert_same_result(case.run(chunks), case.run())
 
 
-@pytest.mark.parametrize("name", ["weights", "few distinct rows", "far copies"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "weights",
+        "few distinct rows",
+        "far copies",
+        "float64",
+        "a cancelled sum",
+        "cosine",
+        "a sample",
+        "hierarchical",
+        "a cap",
+        "every option",
+        "bytes",
+    ],
+)
 def test_on_every_backend(device, name):
     case = CASES[name]
     expected = case.run()

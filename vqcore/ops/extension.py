@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 
 from vqcore._version import __version__
+from vqcore.ops.forking import release_threads_before_forks
 
 try:
     import vqcore._C as _C
@@ -18,6 +19,7 @@ except ModuleNotFoundError as error:
 
 if isa := os.environ.get("VQCORE_ISA"):
     _C.limit_isa(isa)
+release_threads_before_forks()
 
 
 def _load_cuda() -> tuple[list[str], str | None]:

@@ -1,0 +1,204 @@
+"""`vqcore cluster`."""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from process_groups import LOOPBACK
+from safetensors.torch import save_file
+
+import vqcore
+from vqcore.cli import main
+from vqcore.cluster import run
+
+X = torch.randn(600, 6, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+NAMES = "part-1.npy", "part-2.NPY", "part-10.npy"
+FILES = "centroids.npy", "labels.npy", "result.json"
+
+OPTIONS = {
+    "": {},
+    "--metric cosine --sample 300": {"metric": "cosine", "sample": 300},
+    "--hierarchical --max-cluster-size 52": {"hierarchical": True, "max_cluster_size": 52},
+    "--sample 300 --max-cluster-size 52": {"sample": 300, "max_cluster_size": 52},
+}
+
+
+def save(name, rows):
+    with open(name, "wb") as file:
+        np.save(file, np.asarray(rows))
+
+
+@pytest.fixture(autouse=True)
+def _shards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, rows in zip(NAMES, X.split([100, 200, 300]), strict=True):
+        save(name, rows)
+
+
+def words(flags="", out="out", files=None):
+    files = files or sorted(NAMES)
+    return ["cluster", *files, "-k", "12", "--max-iters", "4", "--out", out, *flags.split()]
+
+
+def contents(folder):
+    return [open(f"{folder}/{name}", "rb").read() for name in FILES]
+
+
+def assert_holds(folder, expected):
+    assert np.array_equal(np.load(f"{folder}/centroids.npy"), expected.centroids)
+    assert np.array_equal(np.load(f"{folder}/labels.npy"), expected.labels)
+
+
+@pytest.mark.parametrize("flags", OPTIONS)
+def test_it_writes_what_kmeans_returns(flags, capsys):
+    assert main(words(f"{flags} --json")) == 0
+    expected = vqcore.kmeans(X, 12, seed=0, max_iters=4, **OPTIONS[flags])
+    assert_holds("out", expected)
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["inertia"] == pytest.approx(expected.inertia.item(), rel=1e-12)
+    assert figures["largest_cluster"] == expected.counts.max()
+    assert [list(file.values()) for file in figures["files"]] == [
+        [NAMES[0], 0, 100],
+        [NAMES[1], 100, 200],
+        [NAMES[2], 300, 300],
+    ]
+
+
+def test_shards_of_any_format_and_dtype_in_a_folder(capsys):
+    os.mkdir("data")
+    save_file({"rows": X[:100].bfloat16(), "ids": torch.arange(100)}, "data/0.safetensors")
+    save("data/1.npy", np.asfortranarray(X[100:300]))
+    save("data/2.npy", X[:0])
+    save("data/3.npy", X[300:].numpy().astype(">f4"))
+    save("data/._3.npy", [])  # as macOS leaves in archives
+    assert main(words(files=["data"])) == 0
+    assert_holds("out", vqcore.kmeans(X, 12, seed=0, max_iters=4))
+    assert "data/3.npy          300        300" in capsys.readouterr().out
+
+
+def test_the_key_chooses_among_tensors(capsys):
+    pixels = (X * 30 + 128).byte()
+    save_file({"text": X, "image": pixels}, "both.safetensors")
+    assert main(words(files=["both.safetensors"])) == 1
+    assert "holds image, text: choose with --key" in capsys.readouterr().err
+    assert main(words("--key image", files=["both.safetensors"])) == 0
+    assert_holds("out", vqcore.kmeans(pixels, 12, seed=0, max_iters=4))
+
+
+@pytest.mark.parametrize("flags", OPTIONS)
+def test_killed_at_any_write_it_goes_on_to_the_same_files(flags, monkeypatch, capsys):
+    monkeypatch.setattr(run, "_CHECKPOINT_SHARE", 1e9)
+    main(words(flags, "whole"))
+    real_sync, resumed = os.fsync, 0
+    for fatal in itertools.count():
+        writes = itertools.count()
+
+        def sync(descriptor):
+            if next(writes) == fatal:  # noqa: B023
+                os.ftruncate(descriptor, 50)
+                raise KeyboardInterrupt
+            real_sync(descriptor)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", sync)
+            if main(words(flags, f"out{fatal}")) == 0:
+                break
+        assert "result.json" not in os.listdir(f"out{fatal}")
+        assert main(words(flags, f"out{fatal}")) == 0
+        assert contents(f"out{fatal}") == contents("whole")
+        assert "checkpoint.pt" not in os.listdir(f"out{fatal}")
+        resumed += "going on from the checkpoint" in capsys.readouterr().err
+    assert resumed >= 7
+
+
+def test_a_finished_run_is_reported_and_another_refused(capsys):
+    main(words("--json"))
+    first, stored = capsys.readouterr().out, contents("out")
+    assert main(words("--json")) == 0
+    again = capsys.readouterr()
+    assert again.out == first and "already clustered" in again.err
+    assert main(words("--seed 1")) == 1
+    assert "holds a different run (--seed 0, not 1)" in capsys.readouterr().err
+    save(NAMES[1], X[100:300].index_fill(0, torch.tensor(77), 0))
+    assert main(words()) == 1
+    assert "its rows were different" in capsys.readouterr().err
+    assert contents("out") == stored
+
+
+def cut(name, size):
+    os.truncate(name, os.path.getsize(name) - size)
+
+
+def cut_safetensors(_):
+    save_file({"rows": X}, "more.safetensors")
+    cut("more.safetensors", 25)
+
+
+FAULTS = {
+    "part-2.NPY is cut short at row 198 of its 200": lambda name: cut(name, 25),
+    "more.safetensors is cut short at row 598 of its 600": cut_safetensors,
+    "part-2.NPY is not a .npy file, or is cut short before row 0": lambda name: os.truncate(
+        name, 9
+    ),
+    "part-2.NPY has rows of size 5 from row 0 on, but part-1.npy has rows of size 6": (
+        lambda name: save(name, X[:, :5])
+    ),
+    "part-2.NPY holds complex64 from row 0 on": lambda name: save(name, X.cfloat()),
+    "part-2.NPY holds object from row 0 on": lambda name: save(name, [[None] * 6]),
+    "row 77 of part-2.NPY is not finite": (
+        lambda name: save(name, X.index_fill(0, torch.tensor(77), torch.nan))
+    ),
+    "part-2.NPY must have shape (rows, d)": lambda name: save(name, X[0]),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_bad_shard_is_named_before_anything_is_written(message, capsys):
+    FAULTS[message](NAMES[1])
+    assert main(words(files=["."])) == 1
+    error = capsys.readouterr().err
+    assert message in error and error.count("\n") == 1
+    assert not os.path.exists("out")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("-k 601", "the files have 600 rows, too few for 601 clusters"),
+        ("--max-cluster-size 49", "--max-cluster-size must be at least 50"),
+        ("--sample 5", "--sample must be at least k = 12"),
+        ("--metric l1", "--metric must be euclidean or cosine"),
+        ("./part-1.npy", "part-1.npy is given twice"),
+        ("missing.npy", "missing.npy: No such file"),
+        ("--out .", "is neither a run nor an empty folder"),
+    ],
+)
+def test_a_wrong_argument_is_one_line(flags, message, capsys):
+    assert main(words(flags)) == 1
+    assert message in capsys.readouterr().err
+    assert sorted(os.listdir()) == sorted(NAMES)
+
+
+def test_under_torchrun_the_result_is_the_same(capsys):
+    flags = "--hierarchical --metric cosine --json"
+    main(words(flags, "alone"))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *address]
+    done = subprocess.run(
+        [*torchrun, "-m", "--", "vqcore", *words(flags)],
+        env=os.environ | LOOPBACK,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    inertia = json.loads(capsys.readouterr().out)["inertia"]
+    assert json.loads(done.stdout)["inertia"] == pytest.approx(inertia, rel=1e-12)
+    assert contents("out")[:2] == contents("alone")[:2]

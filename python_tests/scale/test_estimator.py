@@ -15,6 +15,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+import vqcore
 from vqcore.sklearn import KMeans
 
 X, BLOB = make_blobs(300, 4, centers=4, cluster_std=0.5, random_state=0)
@@ -103,3 +104,30 @@ import vqcore.sklearn
 def test_only_this_module_needs_scikit_learn():
     done = subprocess.run([sys.executable, "-c", WITHOUT_SCIKIT_LEARN], capture_output=True)
     assert b"vqcore.sklearn needs scikit-learn 1.6" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("init", ["k-means||", "k-means++", "random"])
+def test_by_cosine_every_method_agrees(init):
+    x = X * (np.arange(300) % 2)[:, None]
+    model = KMeans(4, init=init, metric="cosine", random_state=0).fit(x)
+    assert np.allclose(np.linalg.norm(model.cluster_centers_, axis=1), 1)
+    assert np.array_equal(model.predict(x), model.labels_)
+    assert model.transform(x).min(1).sum() == pytest.approx(model.inertia_)
+    assert model.score(x) == pytest.approx(-model.inertia_)
+
+
+def test_the_options_reach_kmeans():
+    options = {"sample": 100, "hierarchical": True, "max_cluster_size": 60}
+    model = KMeans(5, random_state=0, **options).fit(X)
+    seed = int(np.random.RandomState(0).randint(2**63, dtype=np.uint64))
+    assert np.array_equal(model.labels_, vqcore.kmeans(X, 5, seed=seed, **options).labels)
+    with pytest.raises(ValueError, match="sample cannot be combined with an init"):
+        KMeans(5, init="random", sample=100).fit(X)
+
+
+def test_an_estimator_pickled_without_the_options_still_works():
+    model = KMeans(4, random_state=0).fit(X)
+    for name in "metric", "sample", "hierarchical", "max_cluster_size", "verbose":
+        del vars(model)[name]
+    assert np.array_equal(model.predict(X), model.labels_)
+    assert model.get_params() == KMeans(4, random_state=0).get_params()

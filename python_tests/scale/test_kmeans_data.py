@@ -4,13 +4,14 @@ import subprocess
 import sys
 
 import numpy as np
-import pandas as pd
 import pytest
-import scipy.sparse
 import torch
 from op_checks import assert_same_bits
 
 import vqcore
+
+pd = pytest.importorskip("pandas")  # a GPU machine may lack these
+sparse = pytest.importorskip("scipy.sparse")
 
 PIXELS = np.random.default_rng(0).integers(0, 127, (200, 3))
 
@@ -57,7 +58,7 @@ def test_chunks_and_centroids_may_be_tables_too():
 
 
 REFUSED = {
-    "make it dense": [scipy.sparse.csr_matrix(PIXELS), scipy.sparse.coo_array(PIXELS)],
+    "make it dense": [sparse.csr_matrix(PIXELS), sparse.coo_array(PIXELS)],
     r"x\[:, None\]": [torch.randn(1000), np.arange(1000), [1.0] * 1000, pd.Series(range(1000))],
     "table of numbers": [[[1, 2, 3], [4, 5]], pd.DataFrame({"a": [1, 2], "b": ["one", "two"]})],
 }

@@ -7,7 +7,6 @@ import pytest
 import torch
 from clustering_cases import CASES, assert_same_result
 from op_checks import assert_same_bits, blobs, column, on
-from scipy.optimize import linear_sum_assignment
 
 from vqcore import kmeans, lloyd, nearest, reference, seed_centroids
 from vqcore.ops.k_means import capacity, hierarchy, streams
@@ -134,7 +133,7 @@ def test_capped_labels_are_nearly_the_cheapest(device, cap, scale):
     result = on(device, lloyd, x, centroids, max_iters=0, max_cluster_size=cap)
     costs = torch.cdist(x.double(), centroids.double()).square()
     places = costs.repeat_interleave(cap, 1).numpy()
-    least = places[linear_sum_assignment(places)].sum()
+    least = places[pytest.importorskip("scipy.optimize").linear_sum_assignment(places)].sum()
     assert torch.equal(result.counts, result.labels.bincount(minlength=20))
     assert result.counts.max() == cap
     assert result.inertia.item() == pytest.approx(costs.gather(1, result.labels[:, None]).sum())

@@ -7,8 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from vqcore.ops import Clustering, kmeans, lloyd, nearest
+from vqcore.ops import kmeans, lloyd, nearest
 from vqcore.ops.arguments import Array
+from vqcore.ops.clustering import Clustering
 from vqcore.ops.k_means.inputs import as_tensor
 from vqcore.ops.k_means.sphere import unit_rows
 from vqcore.ops.validation import check_readable, check_shape

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ OPTIONS = {
 
 
 def save(name, rows):
-    with open(name, "wb") as file:
+    with Path(name).open("wb") as file:
         np.save(file, np.asarray(rows))
 
 
@@ -47,7 +48,7 @@ def words(flags="", out="out", files=None):
 
 
 def contents(folder):
-    return [open(f"{folder}/{name}", "rb").read() for name in FILES]
+    return [Path(folder, name).read_bytes() for name in FILES]
 
 
 def assert_holds(folder, expected):
@@ -71,7 +72,7 @@ def test_it_writes_what_kmeans_returns(flags, capsys):
 
 
 def test_shards_of_any_format_and_dtype_in_a_folder(capsys):
-    os.mkdir("data")
+    Path("data").mkdir()
     save_file({"rows": X[:100].bfloat16(), "ids": torch.arange(100)}, "data/0.safetensors")
     save("data/1.npy", np.asfortranarray(X[100:300]))
     save("data/2.npy", X[:0])
@@ -109,10 +110,10 @@ def test_killed_at_any_write_it_goes_on_to_the_same_files(flags, monkeypatch, ca
             patch.setattr(os, "fsync", sync)
             if main(words(flags, f"out{fatal}")) == 0:
                 break
-        assert "result.json" not in os.listdir(f"out{fatal}")
+        assert not Path(f"out{fatal}/result.json").exists()
         assert main(words(flags, f"out{fatal}")) == 0
         assert contents(f"out{fatal}") == contents("whole")
-        assert "checkpoint.pt" not in os.listdir(f"out{fatal}")
+        assert not Path(f"out{fatal}/checkpoint.pt").exists()
         resumed += "going on from the checkpoint" in capsys.readouterr().err
     assert resumed >= 7
 
@@ -132,7 +133,7 @@ def test_a_finished_run_is_reported_and_another_refused(capsys):
 
 
 def cut(name, size):
-    os.truncate(name, os.path.getsize(name) - size)
+    os.truncate(name, Path(name).stat().st_size - size)
 
 
 def cut_safetensors(_):
@@ -164,7 +165,7 @@ def test_a_bad_shard_is_named_before_anything_is_written(message, capsys):
     assert main(words(files=["."])) == 1
     error = capsys.readouterr().err
     assert message in error and error.count("\n") == 1
-    assert not os.path.exists("out")
+    assert not Path("out").exists()
 
 
 @pytest.mark.parametrize(
@@ -182,7 +183,7 @@ def test_a_bad_shard_is_named_before_anything_is_written(message, capsys):
 def test_a_wrong_argument_is_one_line(flags, message, capsys):
     assert main(words(flags)) == 1
     assert message in capsys.readouterr().err
-    assert sorted(os.listdir()) == sorted(NAMES)
+    assert {file.name for file in Path().iterdir()} == set(NAMES)
 
 
 def test_under_torchrun_the_result_is_the_same(capsys):

@@ -62,7 +62,7 @@ def _print_result(result: Row) -> None:
 def _cells(row: Row) -> dict[str, Any]:
     return {
         "name": row["name"],
-        "setting": row.get("skipped") or row["setting"] or None,
+        "setting": " ".join(filter(None, (row["setting"], row.get("skipped")))) or None,
         "seconds": row.get("seconds"),
         "MB": row.get("peak_bytes") and round(row["peak_bytes"] / 1e6),
         "inertia": row.get("inertia") and f"{row['inertia']:.6g}",

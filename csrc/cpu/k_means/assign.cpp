@@ -1,6 +1,7 @@
 #include "cpu/k_means/assign.h"
 
 #include "cpu/k_means/labels.h"
+#include "cpu/k_means/neighbourhoods.h"
 #include "cpu/k_means/table_labels.h"
 #include "cpu/ops.h"
 
@@ -15,11 +16,19 @@ void search_within_limits(const AssignParams& params, Runtime& runtime) {
     params.labels[row] = -1, params.distances[row] = kNoLimit;
     return kSkipRow;
   };
-  Index<Real>(params.centroids, runtime)
-      .assign(params.x, radius, [&](int64_t row, const Query<Real>& query) {
-        params.labels[row] = query.best.index;
-        params.distances[row] = query.best.distance;
-      });
+  const auto take = [&](int64_t row, const Query<Real>& query) {
+    params.labels[row] = query.best.index;
+    params.distances[row] = query.best.distance;
+  };
+  const Neighbourhoods<Real> neighbourhoods(params.x, params.centroids, runtime);
+  if (!neighbourhoods.pays()) {
+    return Index<Real>(params.centroids, runtime).assign(params.x, radius, take);
+  }
+  std::vector<int64_t> rows;
+  for (int64_t row = 0; row < params.x.count; ++row) {
+    if (radius(row) != kSkipRow) rows.push_back(row);
+  }
+  neighbourhoods.search(rows, {radius, take, false});
 }
 
 }  // namespace

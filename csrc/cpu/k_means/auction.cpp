@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <stdexcept>
+#include <utility>
 
 namespace vqcore::cpu {
 namespace {
@@ -10,7 +11,7 @@ namespace {
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 // Rows that keep pushing each other out raise by more each time, so that such a war is short.
-constexpr float kRaiseGrowth = 1.0625f;
+constexpr double kRaiseGrowth = 1.03;
 
 constexpr int64_t kBidsPerPoll = 1 << 18;
 
@@ -34,35 +35,56 @@ void Auction::check(const Lists& lists) const {
   }
 }
 
-std::vector<int64_t> Auction::bid(const Lists& lists, double least_raise,
-                                  const std::function<void()>& poll) {
-  check(lists);
-  const float first_raise = std::max(float(least_raise), std::numeric_limits<float>::min());
-  choices_.reserve(choices_.size() + lists.count * lists.width);
+void Auction::replace_lists(const Lists& lists, double least_raise) {
+  for (int64_t i = 0; i < lists.count; ++i) bidders_[lists.rows[i]].choices = 0;
+  int64_t size = lists.count * lists.width;
+  for (const Bidder& bidder : bidders_) size += bidder.choices;
+  std::vector<Choice> choices;
+  choices.reserve(size);
+  for (Bidder& bidder : bidders_) {
+    const auto first = choices_.begin() + std::exchange(bidder.first_choice, choices.size());
+    if (bidder.choices) choices.insert(choices.end(), first, first + bidder.choices);
+  }
+  choices_ = std::move(choices);
+
   for (int64_t i = 0; i < lists.count; ++i) {
     Bidder& bidder = bidders_[lists.rows[i]];
-    bidder = {int64_t(choices_.size()), int32_t(lists.width), std::max(bidder.raise, first_raise),
-              kInfinity};
+    bidder.first_choice = int64_t(choices_.size());
+    bidder.choices = int32_t(lists.width);
+    bidder.raise = std::max({bidder.raise, least_raise, std::numeric_limits<double>::min()});
     for (int64_t at = i * lists.width; at < (i + 1) * lists.width; ++at) {
       choices_.push_back({lists.clusters[at], lists.costs[at]});
     }
-    if (size_t(lists.width) < prices_.size()) {
-      bidder.unlisted = choices_.back().cost + prices_[choices_.back().cluster];
-    }
+    const bool is_complete = size_t(lists.width) >= prices_.size();
+    bidder.unlisted = is_complete ? kInfinity : price_of(choices_.back());
   }
+}
 
-  std::vector<int64_t> stuck;
+std::vector<int64_t> Auction::bid(const Lists& lists, double least_raise,
+                                  const std::function<void()>& poll) {
+  check(lists);
+  replace_lists(lists, least_raise);
+  bool is_any_stuck = false;
   for (int64_t i = 0, bids = 0; i < lists.count; ++i) {
     bool is_stuck = false;
-    int64_t row = lists.rows[i];
-    while (row >= 0 && !is_stuck) {
+    for (int64_t row = lists.rows[i]; row >= 0 && bidders_[row].cluster < 0 && !is_stuck;) {
       row = place(row, is_stuck);
       if (++bids % kBidsPerPoll == 0) poll();
     }
-    if (is_stuck) stuck.push_back(row);
+    is_any_stuck |= is_stuck;
   }
-  std::sort(stuck.begin(), stuck.end());
-  return stuck;
+  std::vector<int64_t> outdated;
+  for (size_t row = 0; row < bidders_.size() && is_any_stuck; ++row) {
+    if (bidders_[row].cluster < 0 || has_no_fallback(bidders_[row])) outdated.push_back(row);
+  }
+  return outdated;
+}
+
+bool Auction::has_no_fallback(const Bidder& bidder) const {
+  const Choice* first = &choices_[bidder.first_choice];
+  return std::none_of(first, first + bidder.choices, [&](const Choice& choice) {
+    return choice.cluster != bidder.cluster && price_of(choice) <= bidder.unlisted;
+  });
 }
 
 int64_t Auction::place(int64_t row, bool& is_stuck) {
@@ -71,7 +93,7 @@ int64_t Auction::place(int64_t row, bool& is_stuck) {
   double least = kInfinity, second = bidder.unlisted;
   int32_t cluster = 0;
   for (const Choice* choice = choices; choice < choices + bidder.choices; ++choice) {
-    const double value = choice->cost + prices_[choice->cluster];
+    const double value = price_of(*choice);
     second = std::min(second, std::max(least, value));
     cluster = value < least ? choice->cluster : cluster;
     least = std::min(least, value);
@@ -81,6 +103,7 @@ int64_t Auction::place(int64_t row, bool& is_stuck) {
 
   Bid bid{prices_[cluster] + std::max(second - least, 0.0) + bidder.raise, row};
   bidder.raise *= kRaiseGrowth;
+  bidder.cluster = cluster;
   std::vector<Bid>& held = held_[cluster];
   if (int64_t(held.size()) < capacity_) {
     held.push_back(bid);
@@ -93,6 +116,7 @@ int64_t Auction::place(int64_t row, bool& is_stuck) {
     std::push_heap(held.begin(), held.end(), std::greater{});
   }
   prices_[cluster] = std::max(prices_[cluster], bid.amount);
+  bidders_[bid.row].cluster = -1;
   return bid.row;
 }
 
@@ -100,10 +124,17 @@ std::vector<int64_t> Auction::settle(const Lists& lists) {
   check(lists);
   std::vector<int64_t> stuck;
   for (int64_t i = 0; i < lists.count; ++i) {
+    const int64_t row = lists.rows[i];
+    if (bidders_[row].cluster >= 0) continue;
     const int32_t *first = lists.clusters + i * lists.width, *end = first + lists.width;
     const int32_t* free = std::find_if(
         first, end, [&](int32_t cluster) { return int64_t(held_[cluster].size()) < capacity_; });
-    free == end ? stuck.push_back(lists.rows[i]) : held_[*free].push_back({0, lists.rows[i]});
+    if (free == end) {
+      stuck.push_back(row);
+    } else {
+      held_[*free].push_back({0, row});
+      bidders_[row].cluster = *free;
+    }
   }
   return stuck;
 }
@@ -115,10 +146,8 @@ std::vector<int64_t> Auction::sizes() const {
 }
 
 std::vector<int64_t> Auction::labels() const {
-  std::vector<int64_t> labels(bidders_.size(), -1);
-  for (size_t cluster = 0; cluster < held_.size(); ++cluster) {
-    for (const Bid& bid : held_[cluster]) labels[bid.row] = int64_t(cluster);
-  }
+  std::vector<int64_t> labels;
+  for (const Bidder& bidder : bidders_) labels.push_back(bidder.cluster);
   return labels;
 }
 

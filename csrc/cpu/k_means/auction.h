@@ -14,7 +14,7 @@ namespace vqcore::cpu {
 
 class Auction {
  public:
-  // For rows that have no place, their clusters by ascending cost plus today's price.
+  // For some rows, their clusters by ascending cost plus today's price.
   struct Lists {
     const int64_t* rows;      // (count)
     const int32_t* clusters;  // (count, width)
@@ -24,11 +24,13 @@ class Auction {
 
   Auction(int64_t rows, int64_t capacity, std::vector<double> opening_prices);
 
-  // Each returns the rows that then have no place, in order. `poll` may throw, to stop.
+  // The listed rows bid if they have no place. If some are left without one, it returns them and
+  // the rows that would be too if they were pushed out, in order. `poll` may throw, to stop.
   std::vector<int64_t> bid(const Lists& lists, double least_raise,
                            const std::function<void()>& poll);
 
-  // Rows take the first free place on their lists, and push nobody out. No bid may follow this.
+  // Rows take the first free place on their lists, and push nobody out. Returns those that found
+  // none. No bid may follow this.
   std::vector<int64_t> settle(const Lists& lists);
 
   const std::vector<double>& prices() const { return prices_; }
@@ -42,10 +44,11 @@ class Auction {
   };
 
   struct Bidder {
-    int64_t first_choice;
-    int32_t choices;
-    float raise;
-    double unlisted;  // at most the cost plus price of any cluster that is not on its list
+    int64_t first_choice = 0;
+    int32_t choices = 0;
+    int32_t cluster = -1;  // where it has a place
+    double raise = 0;
+    double unlisted = 0;  // at most the cost plus price of any cluster that is not on its list
   };
 
   struct Bid {
@@ -58,6 +61,9 @@ class Auction {
   };
 
   void check(const Lists& lists) const;
+  void replace_lists(const Lists& lists, double least_raise);
+  double price_of(const Choice& choice) const { return choice.cost + prices_[choice.cluster]; }
+  bool has_no_fallback(const Bidder& bidder) const;
 
   // Returns the row that is left without a place, or -1. That is `row` if its list is too dear.
   int64_t place(int64_t row, bool& is_stuck);

@@ -2,6 +2,7 @@
 
 #include <cfloat>
 #include <cmath>
+#include <numeric>
 #include <optional>
 
 #include "common/bound.h"
@@ -11,6 +12,8 @@ namespace {
 
 // Rows whose bounds are looked at to choose how many centroids to search.
 constexpr int64_t kSampleRows = 128;
+
+constexpr double kRoomForBound = 1.25;
 
 // Under `bound - move`, by enough to cover the roundings here and distances that underflowed.
 float lowered(double bound, double move) {
@@ -32,6 +35,7 @@ Labels<Real>::Labels(const AssignParams& params, Runtime& runtime)
       k_(params.centroids.count),
       runtime_(runtime),
       margin_(reported_margin<Real>(x_.dim)),
+      neighbourhoods_(x_, params.centroids, runtime),
       labels_(params.labels),
       distances_(params.distances),
       bounds_(static_cast<float*>(params.bounds.data)) {}
@@ -67,7 +71,22 @@ void Labels<Real>::take(int64_t row, const Query<Real>& query) {
 }
 
 template <class Real>
+void Labels<Real>::search_nearby(const std::vector<int64_t>& rows) {
+  // A ball that only just holds the row's own centroid would leave it a bound that does not last.
+  const auto reach = [&](int64_t row) {
+    return previous_ && labels_[row] >= 0 ? kRoomForBound * distances_[row] : kNoLimit;
+  };
+  neighbourhoods_.search(
+      rows, {reach, [&](int64_t row, const Query<Real>& query) { take(row, query); }, true});
+}
+
+template <class Real>
 void Labels<Real>::search_all() {
+  if (neighbourhoods_.pays()) {
+    std::vector<int64_t> rows(x_.count);
+    std::iota(rows.begin(), rows.end(), 0);
+    return search_nearby(rows);
+  }
   Index<Real>(rows_of(centroids_, k_, x_.dim), runtime_)
       .assign(
           x_, [](int64_t) { return kNoLimit; },
@@ -117,11 +136,12 @@ int64_t Labels<Real>::choose_far_count(const std::vector<double>& descending) co
 
   const int64_t moved = std::find(descending.begin(), descending.end(), 0.0) - descending.begin();
   const double open = share_within(descending[0]), own_cost = 25 + double(x_.dim) / 4;
-  double least = search_cost(k_, x_.dim) - own_cost;
+  const double full_cost = search_cost(k_, x_.dim) * neighbourhoods_.relative_cost();
+  double least = full_cost - own_cost;
   int64_t best = k_;
   for (int64_t count = 0;; count = lesser(count + round_up(ceil_div(k_, 32), 16), moved)) {
     const double full = share_within(descending[count]);
-    const double cost = full * search_cost(k_, x_.dim) + (open - full) * search_cost(count, x_.dim);
+    const double cost = full * full_cost + (open - full) * search_cost(count, x_.dim);
     if (cost < least) least = cost, best = count;
     if (count == moved) return best;
   }
@@ -137,10 +157,14 @@ void Labels<Real>::follow(const Moves& moves) {
   Index<Real> all(rows_of(centroids_, k_, dim), runtime_);
   std::optional<Index<Real>> far;
   if (far_count > 0) far.emplace(rows_of(far_values.data(), far_count, dim), runtime_);
+  std::vector<char> is_put_off(neighbourhoods_.pays() ? x_.count : 0);
 
   for_each_range(runtime_, x_.count, all.task_rows(x_), [&](int64_t begin, int64_t end) {
     const auto found_among_all = [&](int64_t row, const Query<Real>& query) { take(row, query); };
     Queue full(all, x_, {.runner_up = true}, found_among_all);
+    const auto search_fully = [&](int64_t row) {
+      is_put_off.empty() ? full.add(row, kNoLimit) : void(is_put_off[row] = true);
+    };
 
     const auto found_among_far = [&](int64_t row, const Query<Real>& query) {
       if (query.best.index < 0) return;
@@ -155,7 +179,7 @@ void Labels<Real>::follow(const Moves& moves) {
         distances_[row] = query.best.distance;
         rival = lesser(rival, own);
       } else {
-        return full.add(row, kNoLimit);
+        return search_fully(row);
       }
       bounds_[row] = lesser(bounds_[row], bound_from(rival));
     };
@@ -164,7 +188,7 @@ void Labels<Real>::follow(const Moves& moves) {
     const RowReader<Real> read(x_);
     for (int64_t row = begin; row < end; ++row) {
       if (labels_[row] < 0) {
-        full.add(row, kNoLimit);
+        search_fully(row);
         continue;
       }
       if (moves.lengths[labels_[row]] > 0) distances_[row] = distance_to_own(row, read);
@@ -176,12 +200,18 @@ void Labels<Real>::follow(const Moves& moves) {
         bounds_[row] = from_rest;
         partial.add(row, double(from_rest) * from_rest);
       } else {
-        full.add(row, kNoLimit);
+        search_fully(row);
       }
     }
     partial.flush();
     full.flush();
   });
+
+  std::vector<int64_t> rows;
+  for (size_t row = 0; row < is_put_off.size(); ++row) {
+    if (is_put_off[row]) rows.push_back(row);
+  }
+  if (!rows.empty()) search_nearby(rows);
 }
 
 template class Labels<float>;

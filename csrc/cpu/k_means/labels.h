@@ -5,7 +5,7 @@
 // rows are searched against those centroids, and only the short moves are charged.
 #pragma once
 
-#include "cpu/index.h"
+#include "cpu/k_means/neighbourhoods.h"
 
 namespace vqcore::cpu {
 
@@ -28,6 +28,7 @@ class Labels {
   int64_t choose_far_count(const std::vector<double>& descending) const;
   void follow(const Moves& moves);
   void search_all();
+  void search_nearby(const std::vector<int64_t>& rows);
   void take(int64_t row, const Query<Real>& query);
 
   double distance_to_own(int64_t row, const RowReader<Real>& read) const;
@@ -39,6 +40,7 @@ class Labels {
   const int64_t k_;
   Runtime& runtime_;
   const double margin_;
+  const Neighbourhoods<Real> neighbourhoods_;
   int64_t* labels_;
   double* distances_;
   float* bounds_;  // Euclidean, not squared

@@ -18,7 +18,7 @@ void pick_greedily(const ReduceCandidatesParams& params, Runtime& runtime) {
   const Index<Real> packed(candidates, runtime);
   std::vector<double> closest(count, kNoLimit);
   std::vector<float> radii(round_up(count, kCodePadding));
-  std::vector<uint32_t> improved_by(count, 1);
+  std::vector<uint32_t> improved_by(radii.size(), 1);
   const int trial_count = greedy_trials(params.k);
   std::vector<const Real*> tried(trial_count);
   const Trials<Real> trials{tried.data(),   trial_count,  masses,
@@ -29,25 +29,32 @@ void pick_greedily(const ReduceCandidatesParams& params, Runtime& runtime) {
   const int64_t gain_stride = trial_count + 8;
   std::vector<double> gains(ceil_div(count, size) * gain_stride);
   const auto distance = kernels<Real>().reported_distance;
-  Lottery lottery(count);
-  const auto draw = [&](int64_t index) {
+  const auto draw = [&](const auto& lottery, int64_t index) {
     return packed.code(lottery.draw(philox_uniform(params.seed, kGreedyStream, index)));
   };
 
-  lottery.set([&](int64_t i) { return masses[i]; });
-  tried[0] = draw(0);
+  Lottery by_mass(count, [&](int64_t i) { return masses[i]; });
+  Lottery by_cost(count, [&](int64_t i) { return masses[i] * closest[i]; });
+  by_mass.refresh();
+  tried[0] = draw(by_mass, 0);
   for (int64_t step = 0, best = 0;;) {
     std::copy_n(tried[best], dim, centroids + step * dim);
     if (++step == params.k) return;
-    for (int64_t i = 0; i < count; ++i) {
-      if (!(improved_by[i] >> best & 1)) continue;
-      closest[i] = distance(tried[best], packed.code(i), dim);
-      radii[i] = packed.screen_radius(closest[i]);
+    // Few candidates are improved, and a test of many at once vectorises.
+    for (int64_t first = 0; first < count; first += kCodePadding) {
+      const uint32_t* bits = &improved_by[first];
+      if (!(std::reduce(bits, bits + kCodePadding, 0u, std::bit_or{}) >> best & 1)) continue;
+      for (int64_t i = first; i < lesser(first + kCodePadding, count); ++i) {
+        if (!(improved_by[i] >> best & 1)) continue;
+        closest[i] = distance(tried[best], packed.code(i), dim);
+        radii[i] = packed.screen_radius(closest[i]);
+        by_cost.note_change(i);
+      }
     }
 
-    lottery.set([&](int64_t i) { return masses[i] * closest[i]; });
+    by_cost.refresh();
     for (int trial = 0; trial < trial_count; ++trial) {
-      tried[trial] = draw(step * trial_count + trial);
+      tried[trial] = draw(by_cost, step * trial_count + trial);
     }
     std::fill(gains.begin(), gains.end(), 0.0);
     for_each_range(runtime, count, size, [&](int64_t begin, int64_t end) {

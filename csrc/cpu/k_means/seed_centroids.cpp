@@ -5,6 +5,7 @@
 #include "cpu/k_means/assign.h"
 #include "cpu/k_means/lottery.h"
 #include "cpu/k_means/means.h"
+#include "cpu/memory.h"
 #include "cpu/ops.h"
 #include "cpu/parallel.h"
 
@@ -61,11 +62,9 @@ Candidates<Real> sample_candidates(const WeightedRows& x, const SeedParams& para
     return x.weight(row) > 0 ? x.weight(row) * distances[row] : 0;
   };
 
-  {
-    Lottery by_weight(x.count);
-    by_weight.set([&](int64_t row) { return x.weight(row); });
-    chosen.push_back(by_weight.draw(philox_uniform(params.seed, kFirstCandidateStream, 0)));
-  }
+  Lottery by_weight(x.count, [&](int64_t row) { return x.weight(row); });
+  by_weight.refresh();
+  chosen.push_back(by_weight.draw(philox_uniform(params.seed, kFirstCandidateStream, 0)));
   admit(0);
 
   std::vector<char> sampled(x.count);

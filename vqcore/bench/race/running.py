@@ -15,6 +15,9 @@ from vqcore.bench.race.judging import Judge
 
 Row = dict[str, Any]
 
+# A later peer is stopped after this many seconds, or half the first one's time if that is more.
+_PATIENCE = 60
+
 
 def race(course: Course, names: Sequence[str], threads: int, on_row: Callable[[Row], None]) -> Row:
     """A peer's `flat` and `hierarchical` are its time over ours, to its inertia or lower."""
@@ -23,13 +26,17 @@ def race(course: Course, names: Sequence[str], threads: int, on_row: Callable[[R
         rows = Path(folder) / "rows.npy"
         np.save(rows, judge.x.numpy())
 
-        def run(entrant: Entrant) -> Row:
+        def run(entrant: Entrant, limit: int = 0) -> Row:
             row = {"name": entrant.name, "setting": entrant.setting}
-            row |= _measure(entrant, rows, threads, judge)
+            row |= _measure(entrant, rows, threads, limit, judge)
             on_row(row)
             return row
 
-        theirs = [run(peer) for peer in peers(course) if not names or peer.name in names]
+        theirs: list[Row] = []
+        for peer in peers(course):
+            if not names or peer.name in names:
+                first = theirs[0].get("seconds", 0) if theirs else None
+                theirs.append(run(peer, 0 if first is None else max(round(first / 2), _PATIENCE)))
         finishers = [row for row in theirs if "inertia" in row]
         to_match = min((row["inertia"] for row in finishers), default=math.inf)
         ours = []
@@ -47,10 +54,10 @@ def race(course: Course, names: Sequence[str], threads: int, on_row: Callable[[R
     return {"case": course.name, "n": n, "k": course.k, "d": d, "ours": ours, "peers": theirs}
 
 
-def _measure(entrant: Entrant, rows: Path, threads: int, judge: Judge) -> Row:
+def _measure(entrant: Entrant, rows: Path, threads: int, limit: int, judge: Judge) -> Row:
     """A peer that fails is listed with the reason. A failure of ours is an error."""
     try:
-        outcome = fit_alone(entrant, rows, threads)
+        outcome = fit_alone(entrant, rows, threads, limit)
         figures = judge.figures(outcome.centroids, outcome.labels)
     except Exception as error:
         if entrant.name == "vqcore":

@@ -17,12 +17,12 @@ from vqcore.ops.assignment import nearest
 from vqcore.ops.k_means.labels import Labels
 from vqcore.ops.k_means.problem import Block, Problem
 
-_FIRST_WIDTH = 8  # of a row's list; each later one is twice as long
-_MAX_LISTED = 2**24  # in one of those later rounds
-_BIDDING_ROUNDS = 12  # after these, rows that still wait take the nearest free place
+# Later lists grow twice as long each round, while together they are no longer than the first.
+_FIRST_WIDTH = 8
+_BIDDING_ROUNDS = 24  # after these, rows that still wait take the nearest free place
 
 # Of the mean distance: the least raise of a bid, and so about the most that a row can overpay.
-_RAISE = 0.003
+_RAISE = 0.02
 
 # An auction only raises prices, so each starts below the last one's: far below, if places are free.
 _KEPT_IF_FULL, _KEPT_IF_NOT = 0.9, 0.5
@@ -52,7 +52,7 @@ class CappedLabels(Labels):
                 break
             is_bidding = done < _BIDDING_ROUNDS
             on_offer = (is_bidding | (sizes < self._capacity)).nonzero()[:, 0]
-            width = max(_FIRST_WIDTH, min(_FIRST_WIDTH << done, _MAX_LISTED // len(waiting)))
+            width = min(_FIRST_WIDTH << done, _FIRST_WIDTH * total // len(waiting))
             choices, costs = self._list(waiting, codes, prices, on_offer, width)
             if done == 0:
                 least_raise = _RAISE * (costs[:, 0].mean().item() or costs.mean().item() or 1)

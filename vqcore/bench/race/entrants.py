@@ -85,7 +85,10 @@ def ladders(course: Course) -> dict[str, list[Entrant]]:
     steps = 0, 1, 2, 4, 8, 16, 32, 100
     return {
         "flat": [rung(max_iters=count) for count in steps],
-        "hierarchical": [rung(hierarchical=True, max_iters=count) for count in steps],
+        "hierarchical": [
+            *(rung(hierarchical=True, max_iters=0, sample=each * course.k) for each in (8, 16, 32)),
+            *(rung(hierarchical=True, max_iters=count) for count in steps),
+        ],
     }
 
 

@@ -16,9 +16,9 @@ from vqcore.ops.k_means.sampling import sample_of
 from vqcore.ops.k_means.seeding import seed_problem
 from vqcore.ops.k_means.settings import Settings
 
-# Each of the small problems is fitted this far, on about this many rows for each centroid at most.
-ITERATIONS = 10
-ROWS_PER_CENTROID = 256
+# The small problems are fitted only this far. More gained 0.3% of inertia on image patches.
+_ROUNDS, _ITERATIONS = 2, 5
+_ROWS_PER_CENTROID = 256
 
 # Rows are gathered for splitting this many elements at a time, each time in a pass of its own.
 _GATHERED_ELEMENTS = 2**26
@@ -26,6 +26,7 @@ _GATHERED_ELEMENTS = 2**26
 
 def hierarchical_start(problem: Problem, seed: int, settings: Settings, monitor: Monitor) -> Tensor:
     coarse_k = round(math.sqrt(settings.k))
+    settings = replace(settings, rounds=min(settings.rounds, _ROUNDS))
     monitor.report("coarse", 0, 1)
     coarse = _coarse_clusters(problem, seed, replace(settings, k=coarse_k))
     monitor.report("coarse", 1, 1)
@@ -39,7 +40,7 @@ def hierarchical_start(problem: Problem, seed: int, settings: Settings, monitor:
     claims = inertias if settings.max_cluster_size is None else sizes
     shares = apportion(settings.k, claims.tolist(), sizes.long().tolist())
 
-    wanted = sizes.new_tensor(shares) * ROWS_PER_CENTROID
+    wanted = sizes.new_tensor(shares) * _ROWS_PER_CENTROID
     is_taken = problem.draws(seed, streams.SPLIT_SAMPLE) * sizes[labels] < wanted[labels]
     labels = labels.where(is_taken, -1)
     centroids = problem.zeros(settings.k, problem.layout.dim, dtype=problem.real)
@@ -68,8 +69,8 @@ def apportion(total: int, claims: list[float], limits: list[int]) -> list[int]:
 
 
 def _coarse_clusters(problem: Problem, seed: int, settings: Settings) -> NearestLabels:
-    plain = replace(settings, metric="euclidean", max_cluster_size=None, max_iters=ITERATIONS)
-    sample = sample_of(problem, ROWS_PER_CENTROID * plain.k, seed, streams.COARSE_SAMPLE)
+    plain = replace(settings, metric="euclidean", max_cluster_size=None, max_iters=_ITERATIONS)
+    sample = sample_of(problem, _ROWS_PER_CENTROID * plain.k, seed, streams.COARSE_SAMPLE)
     start = seed_problem(sample, seed, plain, Monitor())
     centroids = lloyd_problem(sample, start, plain, Monitor()).centroids
     coarse = NearestLabels(problem, centroids, will_move=False)
@@ -101,7 +102,7 @@ def _rows_by_cluster(
 def _split(rows: Tensor, weights: Tensor | None, seed: int, settings: Settings) -> Tensor:
     options = weights, seed, settings.rounds, settings.oversampling, False
     start = steps.whole_seeding(rows, settings.k, *options)
-    return steps.whole_lloyd(rows, start, weights, ITERATIONS, settings.tol)[0]
+    return steps.whole_lloyd(rows, start, weights, _ITERATIONS, settings.tol)[0]
 
 
 def _offset(seed: int, by: int) -> int:

@@ -4,9 +4,7 @@
 
 #include <stdexcept>
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
+#include "cpu/features.h"
 
 namespace vqcore::cpu {
 
@@ -24,16 +22,6 @@ struct Isa {
   const char* name;
   const KernelTable* table;  // null if this machine cannot run it
 };
-
-#ifdef __x86_64__
-#define HAS(feature) (__builtin_cpu_init(), __builtin_cpu_supports(#feature))
-
-// Older Clangs' __builtin_cpu_supports does not know it.
-bool has_avxvnni() {
-  unsigned a, b, c, d;
-  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & bit_AVXVNNI);
-}
-#endif
 
 #define BUILT(name, runs) {#name, runs ? &name::kTable : nullptr},
 #define ABSENT(name) {#name, nullptr},

@@ -12,7 +12,8 @@ namespace vqcore::cpu {
 constexpr int kBlockRows = 48;
 
 // Rows and codes scored before any is refined. Their scores stay in the L1 cache.
-constexpr int kTileRows = 6;
+// A product on vector registers takes kTileRows rows, and one on a matrix unit more.
+constexpr int kTileRows = 6, kMaxTileRows = 24;
 constexpr int kChunkCodes = 512;
 static_assert(kBlockRows % kTileRows == 0);
 
@@ -103,10 +104,10 @@ struct Tile {
   int codes;
 
   // The padding keeps the rows in different cache sets.
-  alignas(64) float scores[kTileRows][kChunkCodes + kDimPadding];
+  alignas(64) float scores[kMaxTileRows][kChunkCodes + kDimPadding];
 
   // Each lane's lowest score, with the code's place in the chunk written over its low bits.
-  alignas(64) float minima[kTileRows][kDimPadding];
+  alignas(64) float minima[kMaxTileRows][kDimPadding];
 
   const float *units, *biases;  // the chunk's, as in Screen
 
@@ -117,7 +118,8 @@ struct Tile {
 // A number format, its layout, and how to multiply in it.
 template <class Real>
 struct TileProduct {
-  int64_t (*words_per_row)(int64_t dim);
+  int tile_rows, chunk_codes;  // at most
+  int64_t (*words_per_code)(int64_t dim);
 
   // Fills in codes [begin, end) of the screen. The range may run into the padding.
   NormBounds (*pack)(const Screen<Real>&, int64_t begin, int64_t end, void* scratch);

@@ -48,6 +48,18 @@ Index<Real>::Index(const Codebook& codebook, int64_t problem, int64_t rows, Runt
   if (!first_ && (rows > most_unpacked_rows() || always_screens)) {
     first_.emplace(codes_, metric_, PackedCodes<Real>::first_product(codes.dim), runtime);
   }
+  suits_tree_ = metric_ == MetricKind::kEuclidean && !always_screens &&
+                CodeTree::suits(rows, codes.count, codes.dim);
+}
+
+template <class Real>
+const CodeTree* Index<Real>::tree_for(Wanted wanted) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (!suits_tree_ || wanted.k > 1) return nullptr;
+    std::call_once(tree_built_, [&] { tree_.emplace(first_->screen(), runtime_); });
+    if (tree_->is_usable()) return &*tree_;
+  }
+  return nullptr;
 }
 
 // With too few blocks of rows to share out, the threads share the codes of each block instead.
@@ -69,6 +81,12 @@ int Index<Real>::choose_parts(const Rows& x, int64_t k) const {
 template <class Real>
 void Index<Real>::search(Query<Real>* queries, int count, Wanted wanted, Upcoming upcoming) {
   if constexpr (std::is_same_v<Real, float>) {
+    if (const CodeTree* tree = tree_for(wanted)) {
+      const uint64_t undecided = kernel_table().search_tree(
+          tree->boxes(), queries, count, wanted.runner_up && !first_->has_copies());
+      if (undecided) search_undecided(queries, undecided, wanted);
+      return;
+    }
     if (metric_ == MetricKind::kEuclidean && wanted.k == 1 && !always_screens &&
         !(first_ && first_->has_copies()) && are_few(codes_.count, codes_.dim)) {
       const uint64_t undecided = kernel_table().search_directly(

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cpu/code_tree.h"
 #include "cpu/collect.h"
 #include "cpu/packed_codes.h"
 
@@ -60,6 +61,9 @@ class Index {
   int64_t row_cycles(int64_t k) const { return 200 + (k - 1) * (100 + codes_.dim / 4); }
   int64_t screen_cycles() const { return codes_.count * (codes_.dim + 16) / (first_ ? 64 : 16); }
 
+  // Null unless it is the way to search. The first call builds it.
+  const CodeTree* tree_for(Wanted wanted);
+
   int choose_parts(const Rows& x, int64_t k) const;
   void search_screened(Query<Real>* queries, int count, Wanted wanted, Upcoming upcoming);
   void search_undecided(Query<Real>* queries, uint64_t undecided, Wanted wanted);
@@ -75,6 +79,10 @@ class Index {
   std::optional<PackedCodes<Real>> first_, wide_;
   std::once_flag wide_packed_;
   std::atomic<int> wide_blocks_left_{0};
+
+  bool suits_tree_;
+  std::optional<CodeTree> tree_;
+  std::once_flag tree_built_;
 };
 
 // The block of rows that follows this one.
@@ -125,7 +133,7 @@ class Queue {
 template <class Real>
 template <class Radius, class Found>
 void Index<Real>::assign(const Rows& x, Radius radius_of, Found found, Wanted wanted) {
-  if (!wanted.runner_up) wanted.parts = choose_parts(x, wanted.k);
+  if (!tree_for(wanted) && !wanted.runner_up) wanted.parts = choose_parts(x, wanted.k);
   const int64_t size = wanted.parts > 1 ? x.count : task_rows(x);
   for_each_range(runtime_, x.count, size, [&](int64_t begin, int64_t end) {
     assign_range(x, begin, end, radius_of, found, wanted);

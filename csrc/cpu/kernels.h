@@ -11,9 +11,23 @@ namespace vqcore::cpu {
 constexpr int kDirectTile = 8;
 constexpr int kMaxDirectCodes = 256;
 
+constexpr int kMaxTreeDim = 8, kMaxTreeLevels = 16;
+
+// What cpu/code_tree.h builds. A leaf is a vector of codes, and a node a vector of boxes: those of
+// `lanes` leaves at level 0, and of as many nodes of the level below at the others.
+struct Boxes {
+  Codes<float> codes;
+  int levels;                          // the last has one node
+  const float* nodes[kMaxTreeLevels];  // (nodes, 2, dim, lanes): the lows, then the highs
+  const float* leaves;                 // (leaves, dim, lanes)
+  const int32_t* indices;              // (leaves, lanes)
+};
+
 template <class Real>
 struct TileProducts {
-  TileProduct<Real> narrow;    // the cheapest arithmetic that the instruction set has
+  // The cheapest arithmetic that the instruction set has, for rows of this length.
+  const TileProduct<Real>& (*narrow)(int64_t dim);
+
   TileProduct<Real> wide;      // float32
   TileProduct<Real> unpacked;  // float32, on the codes as given
 };
@@ -48,6 +62,9 @@ struct KernelTable {
   // near ties, and distances that float32 cannot hold.
   uint64_t (*search_directly)(const Codes<float>&, Query<float>* queries, int count,
                               bool wants_runner_up, Upcoming, void* scratch);
+
+  // The same for at most kMaxTreeDim dimensions. It settles ties itself.
+  uint64_t (*search_tree)(const Boxes&, Query<float>* queries, int count, bool wants_runner_up);
 
   // Takes each move from its bound, and lists the codes whose bounds are then at most `limit`.
   // Stops once it has more than `most`, so the list needs room for kCodePadding + 1 more.

@@ -9,7 +9,7 @@ namespace vqcore::cpu {
 namespace {
 
 // Exported programs hold packed codes. Raise this whenever their layout or meaning changes.
-constexpr int64_t kLayoutVersion = 1;
+constexpr int64_t kLayoutVersion = 2;
 
 // Codes that the transform is estimated from. Their mean is off by a sixth of the spread.
 constexpr int64_t kTransformSample = 32;
@@ -25,7 +25,7 @@ constexpr int64_t kMaxNarrowDim = 1 << 15;
 template <class Real>
 const TileProduct<Real>& PackedCodes<Real>::first_product(int64_t dim) {
   const TileProducts<Real>& products = kernels<Real>().products;
-  return dim <= kMaxNarrowDim ? products.narrow : products.wide;
+  return dim <= kMaxNarrowDim ? products.narrow(dim) : products.wide;
 }
 
 template <class Real>
@@ -46,7 +46,7 @@ PackedCodes<Real>::PackedCodes(const Codes<Real>& codes, MetricKind metric,
   place(origin_, dim);
   place(screen_.units, count);
   place(screen_.biases, count);
-  place(screen_.words, count * product.words_per_row(codes.dim));
+  place(screen_.words, count * product.words_per_code(codes.dim));
   place(next_copy_, count);
   place(screen_.norms, count);
   screen_.centre = centre_;

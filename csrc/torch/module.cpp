@@ -72,6 +72,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("spin", [](bool narrow, int64_t steps) {
     const pybind11::gil_scoped_release unlocked;
     const auto& products = vqcore::cpu::kernels<float>().products;
-    return (narrow ? products.narrow : products.wide).spin(steps);
+    return (narrow ? products.narrow(vqcore::kMaxDim) : products.wide).spin(steps);
   });
 }

@@ -42,17 +42,17 @@ VQ_INLINE bool for_each_tile(const Sweep<Real>& sweep, const RowBlock<Real>& blo
                              Collect collect) {
   // Chunks of long rows are shorter, so that they stay in the L2 cache.
   const TileProduct<Real>& product = *sweep.screen.product;
-  const int64_t fitting = (256 << 10) / (4 * product.words_per_row(sweep.screen.codes.dim));
-  const int64_t chunk = lesser<int64_t>(round_up(fitting + 1, kCodePadding), kChunkCodes);
+  const int64_t fitting = (256 << 10) / (4 * product.words_per_code(sweep.screen.codes.dim));
+  const int64_t chunk = lesser<int64_t>(round_up(fitting + 1, kCodePadding), product.chunk_codes);
 
   Tile tile;
   uintptr_t upcoming = sweep.upcoming.address;
   for (tile.first_code = sweep.begin; tile.first_code < sweep.end; tile.first_code += chunk) {
     tile.codes = int(lesser(chunk, sweep.end - tile.first_code));
     const bool is_last = tile.first_code + chunk >= sweep.end;
-    const uint64_t share = is_last ? sweep.upcoming.bytes / (kBlockRows / kTileRows) : 0;
-    for (tile.first_row = 0; tile.first_row < block.count; tile.first_row += kTileRows) {
-      tile.rows = lesser(kTileRows, block.count - tile.first_row);
+    const uint64_t share = is_last ? sweep.upcoming.bytes / (kBlockRows / product.tile_rows) : 0;
+    for (tile.first_row = 0; tile.first_row < block.count; tile.first_row += product.tile_rows) {
+      tile.rows = lesser(product.tile_rows, block.count - tile.first_row);
       product.score(sweep.screen, block, {upcoming, share}, tile);
       upcoming += share;
       if (!collect(tile)) return false;

@@ -9,12 +9,19 @@
 #include "cpu/isa/products/unpacked.h"
 #include "cpu/isa/rows.h"
 #include "cpu/isa/softmax.h"
+#include "cpu/isa/tree.h"
+#include VQCORE_NARROW_HEADER
 
 namespace vqcore::cpu::VQCORE_ISA {
 
 template <class Real>
+const TileProduct<Real>& narrow_product([[maybe_unused]] int64_t dim) {
+  return VQCORE_NARROW_PRODUCT;
+}
+
+template <class Real>
 constexpr TileProducts<Real> kProducts{
-    .narrow = rounded::kProduct<NarrowFormat, Real>,
+    .narrow = narrow_product<Real>,
     .wide = rounded::kProduct<WideFormat, Real>,
     .unpacked = unpacked::kProduct<Real>,
 };
@@ -45,7 +52,7 @@ constexpr Kernels<Real> kKernels{
     .softmax = softmax::kKernels<Real>,
 };
 
-extern const KernelTable kTable{kKernels<float>, kKernels<double>, kLanes, search_directly,
-                                list_rivals};
+extern const KernelTable kTable{kKernels<float>, kKernels<double>, kLanes,
+                                search_directly, search_tree<>,    list_rivals};
 
 }  // namespace vqcore::cpu::VQCORE_ISA

@@ -19,6 +19,7 @@ using Vector = typename VectorOf<T, kCount>::Type;
 
 using Floats = Vector<float>;
 using Ints = Vector<int32_t>;
+using Shorts = Vector<uint16_t, 2 * kLanes>;
 using Doubles = Vector<double, kLanes / 2>;
 
 template <class V>

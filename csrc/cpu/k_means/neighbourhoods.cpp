@@ -177,6 +177,7 @@ template <class Real>
 Neighbourhoods<Real>::Neighbourhoods(const Rows& x, const Rows& codes, Runtime& runtime)
     : x_(x), codes_(codes), runtime_(runtime) {
   if (codes.count < kMinCodes || pivots_for(x.count) < kMinPivots) return;
+  if (sizeof(Real) == 4 && CodeTree::suits(x.count, codes.count, x.dim)) return;
   // Balls are up to twice as large as needed, and grouping a row costs about what 1024 codes do.
   const double cost = 1.5 * estimate_share_searched() + 1024 / double(codes.count);
   if (cost < 0.8) relative_cost_ = cost;

@@ -23,15 +23,15 @@ class Best {
 
   // Returns how many codes it refined that were not the likely winners.
   VQ_INLINE int collect(Tile& tile) {
-    int open_rows[kTileRows], open = 0;
-    float lowest[kTileRows];
+    int open_rows[kMaxTileRows], open = 0;
+    float lowest[kMaxTileRows];
     for (int r = 0; r < tile.rows; ++r) {
       lowest[r] = lowest_score(tile, r);
       open_rows[open] = r;
       open += without_index(lowest[r]) <= refiner_.threshold(tile.first_row + r);
     }
     // Measured before any is looked at, so that the rows' latencies overlap.
-    Neighbour likeliest[kTileRows];
+    Neighbour likeliest[kMaxTileRows];
     for (int i = 0; i < open; ++i) {
       const int r = open_rows[i];
       const int place = lesser(place_of(lowest[r]), tile.codes - 1);
@@ -47,7 +47,7 @@ class Best {
       }
     }
 
-    uint16_t candidates[kTileRows * kChunkCodes + 1];
+    uint16_t candidates[kMaxTileRows * kChunkCodes + 1];
     int listed = 0;
     for (int i = 0; i < open; ++i) {
       const int r = open_rows[i];

@@ -1,7 +1,4 @@
 // Embeds vectors, rounds them to a format, and measures what that loses.
-//
-// A format names its Element and its Sum, the levels() that a vector's peak is scaled to, how to
-// round(), the dot() instruction, and a kCodeOffset that is added to each of a code's elements.
 #pragma once
 
 #include <type_traits>
@@ -10,29 +7,24 @@
 
 namespace vqcore::cpu::VQCORE_ISA {
 
-struct WideFormat {
-  using Element = float;
-  using Sum = float;
-
-  static constexpr int kCodeOffset = 0;
-
-  static VQ_INLINE float levels(int64_t) { return 1; }
-  static VQ_INLINE Floats round(Floats values) { return values; }
-  static VQ_INLINE Floats dot(Floats sums, Floats codes, Floats row) {
-    return multiply_add(codes, row, sums);
-  }
+// Each is added to every element of a row, or of a code. A vector's peak is scaled to its levels.
+template <class Format, bool kIsCode>
+struct Side {
+  static constexpr int kOffset = kIsCode ? Format::kCodeOffset : Format::kRowOffset;
+  static constexpr float kLevels = kIsCode ? Format::kCodeLevels : Format::kRowLevels;
 };
 
-// A 32-bit word holds one, two or four elements.
+// A 32-bit word holds one element or four.
 template <class Format>
-VQ_INLINE int64_t words_per_row(int64_t dim) {
-  return ceil_div(dim * int64_t(sizeof(typename Format::Element)), 4);
+VQ_INLINE int64_t row_words(int64_t dim) {
+  return round_up(ceil_div(dim * int64_t(sizeof(typename Format::Element)), 4),
+                  Format::kWordPadding);
 }
 
 // Words from one rounded vector to the next in scratch memory.
 template <class Format>
 VQ_INLINE int64_t word_stride(int64_t dim) {
-  return words_per_row<Format>(round_up(dim, kDimPadding));
+  return row_words<Format>(round_up(dim, kDimPadding));
 }
 
 // Up to kLanes vectors, each to become (vector * normalizer - centre) * scale.
@@ -85,24 +77,56 @@ struct Rounded {
 // product underflows only where the scores are far under kUnderflowSlack.
 constexpr float kLeastPeak = 0x1p-60f;
 
+// Each lane becomes the sum of those that are in the same half of their word, once they are bytes.
+template <int kStep = 1>
+VQ_INLINE Floats sum_halves(Floats values) {
+  if constexpr (kStep < kLanes) {
+    const auto swapped = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return Floats{values[kLane ^ kStep]...};
+    };
+    return sum_halves<kStep == 1 ? 4 : 2 * kStep>(
+        values + swapped(std::make_integer_sequence<int, kLanes>()));
+  } else {
+    return values;
+  }
+}
+
+// Its largest lane is what vector r must be divided by to fit the format, times the levels.
+template <class Format, bool kIsCode, class Real>
+VQ_INLINE Floats peak_of(const Vectors<Real>& given, int r) {
+  constexpr int64_t kRun = 4 * Format::kRunWords;
+  Floats peak = splat(kLeastPeak), squares{}, longest{};
+  given.for_each_part(r, [&](int64_t i, Floats part) {
+    peak = maximum(magnitude(part), peak);
+    if constexpr (kRun > 0) {
+      squares = multiply_add(part, part, squares);
+      if ((i + kLanes) % kRun != 0 && i + kLanes < given.dim) return;
+      longest = maximum(sum_halves(squares), longest);
+      squares = Floats{};
+    }
+  });
+  if constexpr (kRun == 0) return peak;
+  // The floor covers squares that underflow, and the factor rough_root's error.
+  constexpr float kFactor = Side<Format, kIsCode>::kLevels / Format::kRunNorm * (1 + 0x1p-10f);
+  return maximum(rough_root(longest + kLeastPeak * kLeastPeak) * kFactor, peak);
+}
+
 // Scales each vector so that its peak fills the format, and rounds it into `words`. Taken together,
 // they share the sums across lanes, the division and the square roots.
-template <class Format, int kOffset, class Real>
+template <class Format, bool kIsCode, class Real>
 VQ_INLINE Rounded round_vectors(const Vectors<Real> given, uint32_t* words) {
   using Element = typename Format::Element;
   using Sum = typename Format::Sum;
+  constexpr int kOffset = Side<Format, kIsCode>::kOffset;
   const int64_t dim = given.dim, stride = word_stride<Format>(dim);
 
   Floats peaks[kLanes];
   alignas(64) int32_t is_present[kLanes];
   for (int r = 0; r < kLanes; ++r) {
-    Floats peak = splat(kLeastPeak);
-    const auto widen = [&](int64_t, Floats part) { peak = maximum(magnitude(part), peak); };
-    if (r < given.count) given.for_each_part(r, widen);
+    peaks[r] = r < given.count ? peak_of<Format, kIsCode>(given, r) : splat(kLeastPeak);
     is_present[r] = -(r < given.count && given.normalizers[r] != 0);
-    peaks[r] = peak;
   }
-  const Floats scales = Format::levels(dim) / fold_each(peaks, kMax);
+  const Floats scales = Side<Format, kIsCode>::kLevels / fold_each(peaks, kMax);
 
   Floats squares[kLanes], residuals[kLanes];
   Vector<uint32_t> sums[kLanes];  // they may wrap: a NaN rounds to the least integer
@@ -119,6 +143,7 @@ VQ_INLINE Rounded round_vectors(const Vectors<Real> given, uint32_t* words) {
       store(reinterpret_cast<Element*>(words + r * stride) + i,
             __builtin_convertvector(rounded + Sum(kOffset), Vector<Element>));
     };
+    if constexpr (Format::kWordPadding == kLanes) store(words + (r + 1) * stride - kLanes, Ints{});
     if (r < given.count) given.for_each_part(r, round);
     squares[r] = square, residuals[r] = residual, sums[r] = sum;
   }
@@ -146,7 +171,7 @@ void round_rows(const Screen<Real>& screen, RowBlock<Real>& block) {
   const int64_t dim = screen.codes.dim;
   const bool centres = screen.embedding.centres_rows;
   for (int first = 0; first < round_up(block.count, kTileRows); first += kLanes) {
-    const Rounded rows = round_vectors<Format, 0, Real>(
+    const Rounded rows = round_vectors<Format, false, Real>(
         {block.rows + first, block.normalizer + first, block.count - first, dim,
          centres ? screen.centre : screen.origin, centres ? Real(screen.transform.scale) : 1},
         block.words + first * word_stride<Format>(dim));

@@ -4,7 +4,7 @@
 // Nothing is centred or scaled. A code's unit is its norm, so that in its unit it has norm 1.
 #pragma once
 
-#include "cpu/isa/products/rounding.h"
+#include "cpu/isa/products/rounded.h"
 
 namespace vqcore::cpu::VQCORE_ISA::unpacked {
 
@@ -119,7 +119,8 @@ NormBounds pack(const Screen<Real>& screen, int64_t, int64_t, void*) {
 }
 
 template <class Real>
-constexpr TileProduct<Real> kProduct{words_per_row<WideFormat>, pack<Real>,
-                                     round_rows<WideFormat, Real>, score<Real>, nullptr};
+constexpr TileProduct<Real> kProduct{
+    kTileRows,   kChunkCodes, row_words<WideFormat>, pack<Real>, round_rows<WideFormat, Real>,
+    score<Real>, nullptr};
 
 }  // namespace vqcore::cpu::VQCORE_ISA::unpacked

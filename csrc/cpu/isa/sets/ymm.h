@@ -32,4 +32,15 @@ VQ_INLINE uint64_t lanes_at_most(Floats values, Floats limits) {
   return uint32_t(_mm256_movemask_ps(_mm256_cmp_ps(values, limits, _CMP_LE_OQ)));
 }
 
+VQ_INLINE Ints round_to_ints(Floats values) { return Ints(_mm256_cvtps_epi32(values)); }
+
+// Unsigned by signed, with neighbours added.
+VQ_INLINE Shorts multiply_bytes(Ints a, Ints b) {
+  return Shorts(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+}
+
+VQ_INLINE Ints add_halves(Shorts pairs) {
+  return Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+}
+
 }  // namespace vqcore::cpu::VQCORE_ISA

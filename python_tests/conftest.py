@@ -1,6 +1,7 @@
 import sys
 import zlib
 
+import arm
 import emulator
 import pytest
 import torch
@@ -24,17 +25,34 @@ def _seed():
     torch.manual_seed(0)
 
 
+# The tests of what `arm.emulate` sends to Arm.
+ON_ARM = ("test_nearest", "test_error_bound", "test_metrics", "test_top_k")
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = [i for i in items if not i.get_closest_marker("arm") or i.path.stem in ON_ARM]
     for item in items:
+        if item.get_closest_marker("arm") and not arm.IS_AVAILABLE:
+            item.add_marker(pytest.mark.skip(reason="needs a cross compiler and qemu"))
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
         if item.get_closest_marker("emulator") and sys.platform != "linux":
             item.add_marker(pytest.mark.skip(reason="the emulator needs Linux"))
 
 
-# Left to choose by size, a search would seldom pack the codes of inputs this small.
+# Left to choose by size, a search would seldom pack the codes of inputs this small. What it then
+# runs differs only with the width of the vectors, so one set of each width is enough for every day.
+ONE_OF_EACH_WIDTH = (_C.available_isas()[0], "avx2", "portable")
 BACKENDS = [
-    *(isa + path for isa in _C.available_isas() for path in ("", ":screen")),
+    *(f"{isa}:screen" for isa in _C.available_isas()),
+    *(
+        pytest.param(isa, marks=() if isa in ONE_OF_EACH_WIDTH else pytest.mark.slow)
+        for isa in _C.available_isas()
+    ),
+    *(
+        pytest.param(f"arm-{name}", marks=[pytest.mark.arm, pytest.mark.slow])
+        for name in ("neon_i8mm:screen", "neon_dot:screen", "portable")
+    ),
     *(pytest.param(name, marks=pytest.mark.emulator) for name in ("sm_75:plain", "sm_90:tensor")),
     pytest.param("sm_86:tensor", marks=[pytest.mark.emulator, pytest.mark.slow]),
     *(pytest.param(name, marks=pytest.mark.cuda) for name in ("cuda:plain", "cuda:tensor")),
@@ -51,6 +69,9 @@ def device(request, monkeypatch):
     elif backend in emulator.DEVICES:
         with emulator.emulate(backend, path=path, seed=zlib.crc32(request.node.name.encode())):
             yield torch.device("cpu")
+    elif backend.startswith("arm-"):
+        with arm.emulate(backend.removeprefix("arm-"), always_screens=path == "screen"):
+            yield torch.device("cpu")
     else:
         before = _C.current_isa()
         _C.limit_isa(backend)
@@ -58,6 +79,15 @@ def device(request, monkeypatch):
         yield torch.device("cpu")
         _C.always_screen(False)
         _C.limit_isa(before)
+
+
+@pytest.fixture(params=_C.available_isas())
+def isa(request):
+    """For what only the CPU does, on inputs too large for the emulator."""
+    before = _C.current_isa()
+    _C.limit_isa(request.param)
+    yield request.param
+    _C.limit_isa(before)
 
 
 @pytest.fixture

@@ -58,6 +58,16 @@ struct CrossEntropyBackwardParams {
   void* grad_hidden;           // out (N, H) in hidden's dtype, or null
   void* grad_weight[kLevels];  // out, in each weight's shape and dtype, each or null
   void* grad_bias[kLevels];    // out (G) and (V) Real
+
+  // For sparse gradients, or null: a permutation (V) that says where each word's two gradients go.
+  // Those of a class that is no row's target may then be left unwritten.
+  const int64_t* word_places;
+
+  VQ_INLINE int64_t place_of(Level level, int64_t outcome) const {
+    if (level == kClassLevel || !word_places) return outcome;
+    const int64_t place = word_places[outcome];
+    return uint64_t(place) < uint64_t(layer.weight[kWordLevel].count) ? place : 0;
+  }
 };
 
 struct TopWordsParams {

@@ -116,6 +116,7 @@ class LevelBackward {
       prefer_huge_pages(grad_weight, weight_bytes());
     std::vector<std::pair<int64_t, int64_t>> blocks;
     for (int64_t group = 0; group < std::ssize(groups_); ++group) {
+      if (level_ == kWordLevel && params_.word_places && groups_[group].rows.empty()) continue;
       for (int64_t first = 0; first < std::ssize(groups_[group].outcomes); first += kSoftmaxBlock) {
         blocks.emplace_back(group, first);
       }
@@ -188,14 +189,17 @@ class LevelBackward {
       for (size_t j = 0; j < block.outcomes.size(); ++j) sums[j] += row[j];
     }
     Real* grad_bias = static_cast<Real*>(params_.grad_bias[level_]);
-    for (size_t j = 0; j < block.outcomes.size(); ++j) grad_bias[block.outcomes[j]] = Real(sums[j]);
+    for (size_t j = 0; j < block.outcomes.size(); ++j) {
+      grad_bias[params_.place_of(level_, block.outcomes[j])] = Real(sums[j]);
+    }
   }
 
   void send_to_weight(const SoftmaxGroup& block, Coefficients<Real> grads) const {
     const Rows& weight = params_.layer.weight[level_];
     const int64_t count = std::ssize(block.outcomes);
     const auto destination = [&](int64_t j) {
-      return output_row(params_.grad_weight[level_], weight.dtype, weight.dim, block.outcomes[j]);
+      return output_row(params_.grad_weight[level_], weight.dtype, weight.dim,
+                        params_.place_of(level_, block.outcomes[j]));
     };
     const bool in_place = weight.dtype == kDtypeOf<Real>;
     const Array<Real> unrounded(in_place ? 0 : count * weight.dim);

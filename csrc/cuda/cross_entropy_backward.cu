@@ -63,9 +63,11 @@ struct WeightJob {
 
   VQ_DEVICE bool exists() const { return first < outcomes.size; }
 
-  // The row of the weight that an outcome of the tile has, even if it is a class with no words.
-  VQ_DEVICE int64_t weight_row(const SoftmaxGroups& groups, int i) const {
-    return outcomes.level == kClassLevel ? first + i : groups.outcome(outcomes, first + i);
+  // The row of the gradient that an outcome of the tile has, even if it is a class with no words.
+  VQ_DEVICE int64_t gradient_row(const CrossEntropyBackwardParams& params,
+                                 const SoftmaxGroups& groups, int i) const {
+    if (outcomes.level == kClassLevel) return first + i;
+    return params.place_of(kWordLevel, groups.outcome(outcomes, first + i));
   }
 };
 
@@ -140,7 +142,7 @@ __global__ void __launch_bounds__(kBlock, kSoftmaxBlocks)
   const bool is_split = job.splits > 1;
   const int64_t first_in_slot = (job.first_slot + job.split) * kSide;
   const auto row_at = [&](int i) {
-    return is_split ? first_in_slot + i : job.weight_row(groups, i);
+    return is_split ? first_in_slot + i : job.gradient_row(params, groups, i);
   };
   if (grad_weight) {
     tiles.write(product, height, is_split ? plan.weight_slots : grad_weight,
@@ -182,7 +184,7 @@ __global__ void __launch_bounds__(kBlock)
   const int64_t height = job.outcomes.part(job.first, kSide).size;
   for (int64_t i = job.split * kLines + threadIdx.x / kStrip; i < height;
        i += job.splits * kLines) {
-    const int64_t row = job.weight_row(groups, int(i));
+    const int64_t row = job.gradient_row(params, groups, int(i));
     if (void* grad_weight = at_level(params.grad_weight, level)) {
       store_element(
           grad_weight, at_level(params.layer.weight, level).dtype, row * dim + column,

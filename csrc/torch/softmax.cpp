@@ -97,10 +97,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> cross_entropy_backward(
     Tensor hidden, Tensor class_weight, Tensor word_weight, Tensor word_class,
     OptionalTensor class_bias, OptionalTensor word_bias, Tensor target, Tensor class_saved,
     Tensor word_saved, Tensor grad_loss, int64_t ignore_index, int64_t reduction, bool for_hidden,
-    bool for_class_weight, bool for_word_weight) {
+    bool for_class_weight, bool for_word_weight, OptionalTensor word_places) {
   const LayerArguments in(hidden, class_weight, word_weight, word_class, class_bias, word_bias, 1);
   target = *in.hidden.converted(target, "target", in.hidden.row_shape(), ScalarType::Long);
   grad_loss = *in.hidden.matching(grad_loss, "grad_loss", in.loss_shape(reduction), in.real);
+  word_places = in.hidden.matching(word_places, "word_places", in.weight[kWordLevel].row_shape(),
+                                   ScalarType::Long);
   for (Tensor* saved : {&class_saved, &word_saved}) {
     const int64_t width = saved->dim() ? shape_of(*saved).back() : 0;
     *saved = *in.hidden.matching(*saved, "the saved logits",
@@ -124,7 +126,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> cross_entropy_backward(
           grad_loss.const_data_ptr(),
           data(grad_hidden),
           {data(grad_class_weight), data(grad_word_weight)},
-          {data(grad_class_bias), data(grad_word_bias)}});
+          {data(grad_class_bias), data(grad_word_bias)},
+          data_or_null<int64_t>(word_places)});
   return {grad_hidden, grad_class_weight, grad_word_weight, grad_class_bias, grad_word_bias};
 }
 

@@ -8,10 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from vqcore import reference
+from vqcore import _C, reference
 from vqcore.bench import assignment, datasets
 from vqcore.bench.cases import gaussian, standard_suites
+from vqcore.bench.held_back import run_each
 from vqcore.bench.operation import Problem
+from vqcore.bench.records import Report
+from vqcore.bench.timing import BEST_OPENBLAS_CORE
 from vqcore.cli import main
 
 
@@ -90,7 +93,10 @@ def test_seeding_is_judged_after_lloyd_and_the_json_keys_are_stable(bench, tmp_p
 
     for record, keys in [
         (report, "format_version machine ceilings results summaries"),
-        (report["ceilings"][0], "isa screen_gflops float32_gflops gigabytes_per_second"),
+        (
+            report["ceilings"][0],
+            "isa screen_gflops float32_gflops gigabytes_per_second peer_gflops",
+        ),
         (result, "isa rates settled_share"),
         (result["rates"], "rows_per_second gflops gflops_share"),
         (result["rates"], "gigabytes_per_second bandwidth_share"),
@@ -105,13 +111,25 @@ def test_seeding_is_judged_after_lloyd_and_the_json_keys_are_stable(bench, tmp_p
 
 def test_the_plot_and_the_trace_name_every_op(bench, tmp_path):
     plot, trace = tmp_path / "ratios.SVG", tmp_path / "trace.json"
-    arguments = ["--shape", "64x9x8", "--shape", "2x4x8", "--peers", "torch", "--isa", "all"]
+    arguments = ["--shape", "64x9x8", "--shape", "2x4x8", "--peers", "torch", "--isa", "portable"]
     status, out, _ = bench("nearest", "lloyd", *arguments, "--plot", plot, "--trace", trace)
     assert status == 0 and "GFLOP/s" in out and "of rows ambiguous" in out
     assert "nearest: 2x4x8" in plot.read_text() and "lloyd: 64x9x8" in plot.read_text()
     names = {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
     assert {"nearest: 64x9x8", "vqcore::nearest", "lloyd: 64x9x8", "vqcore::lloyd"} <= names
     assert "lloyd: 2x4x8" not in names and "aten::randn" not in names
+
+
+def vectors_of_the_peers(isa):
+    return Report({}, [(isa, torch.backends.cpu.get_cpu_capability(), BEST_OPENBLAS_CORE)], [], [])
+
+
+@pytest.mark.skipif("avx2" not in _C.available_isas(), reason="needs AVX2")
+def test_each_instruction_set_holds_the_peers_back_too():
+    assert run_each(["avx2", "portable"], vectors_of_the_peers).ceilings == [
+        ("avx2", "AVX2", "Haswell"),
+        ("portable", "DEFAULT", "Nehalem"),
+    ]
 
 
 def test_only_rows_with_close_rivals_count_as_settled(bench, tmp_path):

@@ -11,7 +11,7 @@ from vqcore.bench.operations import softmax, topk
 from vqcore.cli import main
 
 
-@pytest.mark.parametrize("op", ["softmax", "topk"])
+@pytest.mark.parametrize("op", ["softmax", "sparse_softmax", "sparse_softmax_step", "topk"])
 def test_every_peer_runs_and_is_right(capfd, op):
     status = main(["bench", op, "--shape", "300x53x64", "--repeats", "1", "--json"])
     (result,) = json.loads(capfd.readouterr().out)["results"]
@@ -22,9 +22,11 @@ def test_every_peer_runs_and_is_right(capfd, op):
 def test_the_judges_count_wrong_rows():
     problem = Problem(gaussian(64, 20, 8), torch.device("cpu"), torch.float32)
     step = softmax.OPERATION.ours(problem).run()
-    step.grad_hidden[0] *= 1.1
-    step.grad_hidden[1] = torch.nan
+    step.gradients[0][0] *= 1.1
+    step.gradients[0][1] = torch.nan
     assert softmax.OPERATION.judge(problem)(step) == 2 / 64
+    step.gradients[3][:5] += 1  # of the 20 words' weights
+    assert softmax.OPERATION.judge(problem)(step) == 5 / 20
 
     words = topk.OPERATION.ours(problem).run()
     words[0] = words[0].flip(0)

@@ -23,10 +23,9 @@ def symmetric(codes):
     return torch.cat([codes, -codes])
 
 
-@given(seed=seeds, dim=dims, bits=st.sampled_from([8, 16]), lean=st.floats(0.4, 0.499))
-def test_code_residuals_along_the_row(device, seed, dim, bits, lean):
+@given(seed=seeds, dim=dims, levels=st.sampled_from([64, 127]), lean=st.floats(0.4, 0.499))
+def test_code_residuals_along_the_row(device, seed, dim, levels, lean):
     torch.manual_seed(seed)
-    levels = 127 if bits == 8 else int(32767 / dim**0.5)
     direction = signs(dim)
     # Pairs of codes a hair either side of a rounding boundary, in every element.
     middle = torch.randint(levels // 2, levels - 1, (dim,)) + 0.5
@@ -37,10 +36,9 @@ def test_code_residuals_along_the_row(device, seed, dim, bits, lean):
     assert_exact(device, x.float(), symmetric(codes).float())
 
 
-@given(seed=seeds, dim=dims, bits=st.sampled_from([8, 16]), lean=st.floats(0.4, 0.499))
-def test_row_residuals_along_the_codes(device, seed, dim, bits, lean):
+@given(seed=seeds, dim=dims, levels=st.sampled_from([64, 127]), lean=st.floats(0.4, 0.499))
+def test_row_residuals_along_the_codes(device, seed, dim, levels, lean):
     torch.manual_seed(seed)
-    levels = 127 if bits == 8 else int(32767 / dim**0.5)
     # The codes round without loss. The rows round to whole numbers that favour one of the two,
     # and the part that is lost favours the other.
     code = signs(1, dim)
@@ -48,6 +46,17 @@ def test_row_residuals_along_the_codes(device, seed, dim, bits, lean):
     x -= x.sign() * (torch.rand(40, dim) < torch.rand(40, 1) * lean)
     x[:, 0], code[:, 0] = levels, 0
     assert_exact(device, x.float(), symmetric(code * levels).float())
+
+
+@given(seed=seeds, dim=st.sampled_from([4, 16, 62, 64, 65, 200]), share=st.floats(0.05, 1))
+def test_products_that_all_push_a_short_sum_the_same_way(device, seed, dim, share):
+    """Rows equal or opposite to codes, whose elements are all alike, fill 16 bits to the brim."""
+    torch.manual_seed(seed)
+    codes = signs(20, dim) * (torch.rand(20, dim) < share) * (1 + 0.01 * torch.rand(20, dim))
+    codes[:5] = codes[:5].abs()
+    codebook = symmetric(codes).float()
+    for metric in "euclidean", "inner_product":
+        assert_exact(device, codebook * 0.999, codebook, metric=metric)
 
 
 @given(

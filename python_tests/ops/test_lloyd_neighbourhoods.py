@@ -4,7 +4,7 @@ import pytest
 import torch
 from op_checks import assert_same_bits
 
-from vqcore import _C, lloyd, nearest, seed_centroids
+from vqcore import lloyd, nearest, seed_centroids
 from vqcore.ops.k_means import steps
 
 ROWS, K = 40_000, 3000
@@ -16,7 +16,7 @@ def plane():
 
 DATA = {
     "a plane": plane,
-    "ties and copies": lambda: torch.randint(90, (ROWS, 2)).float(),
+    "ties and copies": lambda: torch.randint(90, (ROWS, 2)).float().repeat(1, 5),
     "float64": lambda: plane().double(),
     "bfloat16": lambda: plane().bfloat16(),
     "tiny": lambda: plane() * 1e-30,
@@ -27,16 +27,8 @@ DATA = {
 each_data = pytest.mark.parametrize("make", DATA.values(), ids=DATA)
 
 
-@pytest.fixture(params=_C.available_isas())
-def _isa(request):
-    before = _C.current_isa()
-    _C.limit_isa(request.param)
-    yield
-    _C.limit_isa(before)
-
-
 @each_data
-@pytest.mark.usefixtures("_isa")
+@pytest.mark.usefixtures("isa")
 def test_the_labels_are_those_of_nearest_after_every_iteration(make):
     x = make()
     for iterations in 0, 1, 4:

@@ -67,7 +67,7 @@ def test_import_is_light_and_obeys_the_isa_variable():
 
 
 def test_an_unknown_instruction_set_is_refused():
-    with pytest.raises(ValueError, match="amx, avx512_vnni, .*, neon_dot or portable, got sse9"):
+    with pytest.raises(ValueError, match=r"amx, avx512_vnni, .*, neon_dot or portable, got sse9"):
         _C.limit_isa("sse9")
 
 

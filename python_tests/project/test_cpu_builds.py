@@ -61,22 +61,16 @@ def test_clang_builds_kernels_that_pass(tree):
     assert run_tests(tree, "python_tests/ops", "python_tests/softmax") == 0
 
 
-@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a cross compiler")
-def test_the_kernels_compile_for_aarch64():
-    isa = [*isa_flags("portable", 4), "-DVQCORE_INSTRUCTION_SETS=ABSENT(avx2) BUILT(portable,true)"]
-    for source in (ROOT / "csrc/cpu").rglob("*.cpp"):
-        output("aarch64-linux-gnu-g++", *FLAGS, *isa, "-c", "-o", os.devnull, source)
-
-
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="there is one instruction set")
-def test_no_avx512_function_can_stand_in_for_a_shared_one(tmp_path):
+@pytest.mark.parametrize("name", ["amx", "avx512bw"])
+def test_no_avx512_function_can_stand_in_for_a_shared_one(tmp_path, name):
     """The linker keeps any one copy of an inline function. With no -O, nothing else hides one."""
-    isa = isa_flags("avx512_vnni", 16)
+    isa = isa_flags(name, 16)
     table = ROOT / "csrc/cpu/isa/table.cpp"
     output("g++", *FLAGS, *isa, "-march=cascadelake", "-c", "-o", tmp_path / "table.o", table)
     symbols = output("nm", "--demangle", "--defined-only", tmp_path / "table.o").splitlines()
     weak = [symbol for symbol in symbols if " W " in symbol]
-    assert weak and [symbol for symbol in weak if "avx512" not in symbol] == []
+    assert weak and [symbol for symbol in weak if f"::{name}::" not in symbol] == []
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs round nothing")

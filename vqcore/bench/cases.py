@@ -85,6 +85,26 @@ def _hostile() -> list[Case]:
     ]
 
 
+def _low() -> list[Case]:
+    """Few dimensions, as in diffusion autoencoders and colour palettes."""
+    shapes = [(16384, 32768, 4), (65536, 16384, 3), (16384, 16384, 8), (65536, 256, 3)]
+    plain = gaussian(*shapes[0])
+
+    def clumped(vectors: Tensor) -> Tensor:
+        return _randn(64, 4, seed=2).repeat(len(vectors) // 64, 1) + vectors / 50
+
+    return [
+        *(gaussian(*shape) for shape in shapes),
+        Case(
+            "clumps",
+            plain.k,
+            lambda: clumped(plain.rows()),
+            lambda x, k: clumped(plain.codes(x, k)),
+        ),
+        Case("copies", plain.k, plain.rows, lambda x, k: plain.codes(x, k // 16).repeat(16, 1)),
+    ]
+
+
 def voice(seconds: float, rate: int) -> Tensor:
     """Something like a voice: a gliding pitch with overtones, in syllables, over faint noise."""
     t = torch.arange(math.ceil(seconds * rate), dtype=torch.float64) / rate
@@ -140,6 +160,7 @@ def standard_suites(fashion_mnist: Path = datasets.FASHION_MNIST_FOLDER) -> dict
             Case("distilgpt2", 1024, datasets.distilgpt2_embeddings),
         ],
         "hostile": _hostile(),
+        "low": _low(),
         "few": [gaussian(n, *shape) for shape in streamed for n in (1, 8, 75)],
         "index": [gaussian(4096, 262144, 256)],
         "residual": [residual(*stages, n) for stages in codecs for n in (1, 8, 75, 750, 7500)],

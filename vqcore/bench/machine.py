@@ -2,8 +2,9 @@
 
 import os
 import platform
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +20,7 @@ from vqcore.errors import UserError
 
 # Each probe takes tens of milliseconds, and its arrays are far larger than any cache.
 SPIN_STEPS = 4_000_000
-MATRIX_SIZE = 8192
+MATRIX_SIZE, PEER_MATRIX_SIZE = 8192, 1536
 STREAM_BYTES = 1 << 29
 _TRIES = 3
 
@@ -83,6 +84,21 @@ def measure_ceilings(isas: Sequence[str], device: torch.device) -> list[Ceiling]
         with using_isa(isa):
             ceilings.append(Ceiling(isa, _spin_rate(True), _spin_rate(False), bandwidth))
     return ceilings
+
+
+def measure_peers(modules: Collection[str]) -> dict[str, float]:
+    """The GFLOP/s of those of torch, faiss and NumPy's BLAS (scikit-learn's) that are in use."""
+    cpu, matrix = torch.device("cpu"), torch.randn(PEER_MATRIX_SIZE, PEER_MATRIX_SIZE)
+    values, runs = matrix.numpy(), {"torch": lambda: matrix @ matrix.T}
+    if "sklearn" in modules:
+        runs["numpy"] = lambda: values @ values
+    if "faiss" in modules and "faiss" in sys.modules:
+        runs["faiss"] = lambda: sys.modules["faiss"].knn(values, values, 1)
+    rates = {}
+    for name, run in runs.items():
+        timing.pause()
+        rates[name] = _best_rate(2 * PEER_MATRIX_SIZE**3, run, cpu)
+    return rates
 
 
 def _best_rate(amount: float, run: Callable[[], Any], device: torch.device) -> float:

@@ -73,6 +73,8 @@ class Ceiling:
     screen_gflops: float  # in the arithmetic of the search's screen
     float32_gflops: float
     gigabytes_per_second: float
+    # A large float32 product in each peer's library. Above float32_gflops, it is not held back.
+    peer_gflops: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass

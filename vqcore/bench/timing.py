@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+import platform
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -25,8 +26,8 @@ _MAX_CUDA_CALLS = 100
 BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 
 # The OpenBLAS in faiss's wheels takes a CPU that it does not know for one without AVX.
-BEST_OPENBLAS_CORE = {"AVX512": "SkylakeX", "AVX2": "Haswell"}.get(
-    torch.backends.cpu.get_cpu_capability()
+BEST_OPENBLAS_CORE = {"AVX512": "SkylakeX", "AVX2": "Haswell", "DEFAULT": "Nehalem"}.get(
+    torch.backends.cpu.get_cpu_capability() if platform.machine() == "x86_64" else ""
 )
 
 

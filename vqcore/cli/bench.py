@@ -2,17 +2,23 @@
 
 import json
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
 
 from vqcore import _C
+from vqcore.bench.records import Report
 from vqcore.cli.bench_tables import result_table, summary_table
 from vqcore.cli.output import Json, print_lines, printable
 from vqcore.errors import UserError
+
+if TYPE_CHECKING:
+    from vqcore.bench.plan import Job
 
 
 def _names(values: list[str] | None) -> list[str]:
@@ -49,7 +55,7 @@ def bench(
     dtype: Annotated[str, typer.Option(help="float32, bfloat16 or float16.")] = "float32",
     isa: Annotated[
         list[str] | None,
-        typer.Option(help=f"{', '.join(_C.available_isas())} or all. Default: the one in use."),
+        typer.Option(help=f"{', '.join(_C.available_isas())} or all, for the peers too."),
     ] = None,
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios: .png, .svg or .pdf.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a torch.profiler trace: .json.")] = None,
@@ -62,9 +68,10 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time the ops beside other libraries, after checking their results."""
+    from vqcore.bench.held_back import run_each
+    from vqcore.bench.machine import choose_isas, parse_device
     from vqcore.bench.plan import plan
     from vqcore.bench.plot import write_plot
-    from vqcore.bench.runner import run
     from vqcore.bench.trace import write_trace
 
     if "kmeans" in (ops or []):
@@ -83,7 +90,8 @@ def bench(
 
     _check_output("--plot", plot, (".png", ".svg", ".pdf"))
     _check_output("--trace", trace, (".json",))
-    jobs = plan(
+    make_jobs = partial(
+        plan,
         ops or [],
         suites=_names(suite),
         cases=_names(case),
@@ -93,21 +101,18 @@ def bench(
         peers=_names(peers),
         fashion_mnist=fashion_mnist,
     )
+    jobs = make_jobs()
     if list_only:
         _print_cases([(job.op, job.suite, job.case.name) for job in jobs], as_json)
         return
 
-    console = Console(stderr=as_json)  # under --json the tables are the progress
-    report = run(
-        jobs,
-        device=device,
-        dtype=dtype,
-        isas=_names(isa),
-        threads=threads,
-        repeats=repeats,
-        on_result=lambda result: console.print(result_table(result)),
-    )
-    console.print(summary_table(report))
+    options = {"device": device, "dtype": dtype, "threads": threads, "repeats": repeats}
+    if isa:
+        isas = choose_isas(_names(isa), parse_device(device))
+        report = run_each(isas, partial(_run_held_back, make_jobs, as_json, options))
+    else:
+        report = _run(jobs, as_json, options)
+    Console(stderr=as_json).print(summary_table(report))
     if as_json:
         print_lines([json.dumps(asdict(report), indent=2)])
     if plot:
@@ -116,6 +121,30 @@ def bench(
         write_trace(trace, jobs, report)
     if report.failed():
         raise typer.Exit(1)
+
+
+def _run(jobs: "Sequence[Job]", as_json: bool, options: dict[str, Any]) -> Report:
+    from vqcore.bench.runner import run
+
+    console = Console(stderr=as_json)  # under --json the tables are the progress
+    return run(jobs, **options, on_result=lambda result: console.print(result_table(result)))
+
+
+def _run_held_back(
+    make_jobs: "Callable[[], Sequence[Job]]", as_json: bool, options: dict[str, Any], isa: str
+) -> Report:
+    from vqcore.bench import machine, timing
+
+    jobs = make_jobs()
+    report = _run(jobs, as_json, options | {"isas": [isa]})
+    threads = report.machine["threads"]
+    with (
+        timing.fair_environment(threads, machine.parse_device("cpu")),
+        timing.thread_limit(threads),
+    ):
+        modules = {peer.module for job in jobs for peer in job.operation.peers}
+        report.ceilings[0].peer_gflops = machine.measure_peers(modules)
+    return report
 
 
 def _print_cases(cases: list[tuple[str, str, str]], as_json: bool) -> None:

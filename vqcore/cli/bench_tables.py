@@ -104,6 +104,12 @@ def summary_table(report: Report) -> Group:
         for ceiling in report.ceilings
     ]
     lines += [
+        f"Peers beside {ceiling.isa}, in GFLOP/s: "
+        + ", ".join(f"{name} {rate:.0f}" for name, rate in ceiling.peer_gflops.items())
+        for ceiling in report.ceilings
+        if ceiling.peer_gflops
+    ]
+    lines += [
         f"{name} is set and may slow NumPy's BLAS: unset it for a fair run."
         for name in machine["blas_overrides"]
     ]

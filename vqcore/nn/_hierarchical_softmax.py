@@ -67,9 +67,11 @@ class HierarchicalSoftmax(nn.Module):
     Classes are random, by `seed`, and equal in size to within one word. Given `counts`, one for
     each word, they are bins of frequency, and the biases start at the unigram distribution.
     `word_weight` is (num_words, in_features) in word order, so it can be an embedding's weight.
+    With `sparse`, it and `word_bias` get sparse gradients, as in `torch.nn.Embedding`.
     """
 
     word_class: Tensor
+    sparse = False  # for modules that were pickled without it
 
     def __init__(
         self,
@@ -79,6 +81,7 @@ class HierarchicalSoftmax(nn.Module):
         num_classes: int | None = None,
         counts: Array | Sequence[float] | None = None,
         seed: int = 0,
+        sparse: bool = False,
     ) -> None:
         super().__init__()
         in_features = integer_argument(in_features, "in_features", 1, MAX_DIM)
@@ -91,7 +94,7 @@ class HierarchicalSoftmax(nn.Module):
             seed = integer_argument(seed, "seed", -(2**63), 2**64 - 1)  # what a generator takes
         self.in_features, self.num_words, self.num_classes = in_features, num_words, num_classes
 
-        self._seed = seed
+        self.sparse, self._seed = bool(sparse), seed
         self._shares = None if counts is None else _shares(counts, num_words)
 
         self.class_weight = nn.Parameter(torch.empty(num_classes, in_features))
@@ -132,6 +135,7 @@ class HierarchicalSoftmax(nn.Module):
             word_bias=self.word_bias,
             reduction=reduction,
             ignore_index=ignore_index,
+            sparse=self.sparse,
         )
 
     def log_prob(self, hidden: Array) -> Tensor:
@@ -185,7 +189,8 @@ class HierarchicalSoftmax(nn.Module):
         return torch.cat(words).view(hidden.shape[:-1])
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.num_words}, num_classes={self.num_classes}"
+        sizes = f"{self.in_features}, {self.num_words}, num_classes={self.num_classes}"
+        return sizes + ", sparse=True" * self.sparse
 
     def _checked(self, hidden: Array) -> Tensor:
         hidden = tensor_argument(hidden, "hidden")

@@ -1,5 +1,6 @@
 """A two-level softmax: p(word) = p(its class) * p(word | its class)."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ def _fake_forward(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _fake_backward(*args: Any) -> tuple[Tensor, ...]:
-    matrices, wanted = args[:3], args[-3:]
+    matrices, wanted = args[:3], args[12:15]
     grads = (m.new_empty(m.shape if w else (0,)) for m, w in zip(matrices, wanted, strict=True))
     real = working_dtype(*matrices)
     return *grads, *(weight.new_empty(weight.shape[:1], dtype=real) for weight in matrices[1:])
@@ -58,7 +59,7 @@ _forward = define_op(
 _backward = define_op(
     f"_cross_entropy_backward({_LAYER}, Tensor target, Tensor class_saved, Tensor word_saved, "
     "Tensor grad_loss, int ignore_index, int reduction, bool for_hidden, bool for_class_weight, "
-    "bool for_word_weight) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "bool for_word_weight, Tensor? word_places=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _fake_backward,
 )
 _top_words = define_op(f"_top_words({_LAYER}, int k) -> (Tensor, Tensor)", _fake_top_words)
@@ -95,6 +96,38 @@ class _CrossEntropy(torch.autograd.Function):
         return tuple(grads[i] if is_wanted else None for i, is_wanted in enumerate(wanted))
 
 
+class _SparseCrossEntropy(_CrossEntropy):
+    """The words' two gradients hold only the words of the targets' classes."""
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad_loss: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+        wanted, saved = ctx.needs_input_grad, ctx.saved_tensors
+        if grad_loss is None:
+            return (None,) * len(wanted)
+        word_class, target = saved[3].long(), saved[6].long()
+        is_target = word_class.new_zeros(len(saved[1]), dtype=torch.bool)
+        is_target.index_fill_(0, word_class[target[target != ctx.ignore_index]], True)
+        is_used = is_target.index_select(0, word_class)
+        words, used_so_far = is_used.nonzero().T, is_used.cumsum(0)
+        after_the_used = torch.arange(len(is_used), device=target.device) + words.numel()
+        places = torch.where(is_used, used_so_far - 1, after_the_used - used_so_far)
+        hidden, class_weight, word_weight, class_bias, word_bias = _backward(
+            *saved, grad_loss, ctx.ignore_index, ctx.reduction, *wanted[:3], places
+        )
+
+        def sparse(grad: Tensor) -> Tensor:
+            return torch.sparse_coo_tensor(
+                words, grad[: words.numel()], grad.shape, is_coalesced=True, check_invariants=False
+            )
+
+        grads = hidden, class_weight, word_weight, None, class_bias, word_bias
+        return tuple(
+            None if not is_wanted else sparse(grads[i]) if i in (2, 5) else grads[i]
+            for i, is_wanted in enumerate(wanted)
+        )
+
+
 def _logits_to_save(class_weight: Tensor, word_weight: Tensor) -> tuple[int, int]:
     """Those of all classes, and of the words of a class that is no larger than the average."""
     if class_weight.dim() != 2 or word_weight.dim() != 2 or class_weight.shape[0] == 0:
@@ -111,11 +144,18 @@ def _cross_entropy(
     word_bias: Tensor | None = None,
     reduction: str = "mean",
     ignore_index: int = -100,
+    sparse: bool = False,
 ) -> Tensor:
     layer = hidden, *matrices_and_classes, class_bias, word_bias
     saved = _logits_to_save(*matrices_and_classes[:2]) if torch.is_grad_enabled() else (0, 0)
     arguments = *layer, target, ignore_index, _REDUCTIONS.index(reduction), *saved
-    return _CrossEntropy.apply(*arguments)[0]
+    if not sparse:
+        return _CrossEntropy.apply(*arguments)[0]
+    apply = _SparseCrossEntropy.apply
+    # No graph can hold a sparse gradient.
+    return (torch.compiler.disable(apply) if torch.compiler.is_compiling() else apply)(*arguments)[
+        0
+    ]
 
 
 def hierarchical_cross_entropy(
@@ -129,18 +169,24 @@ def hierarchical_cross_entropy(
     word_bias: Array | None = None,
     reduction: str = "mean",
     ignore_index: int = -100,
+    sparse: bool = False,
 ) -> Tensor:
     """-log p(target's class) - log p(target | its class), in float32 (float64 if any matrix is).
 
     `hidden` is (..., H), `target` (...), `class_weight` (G, H) and `word_weight` (V, H), in word
     order. `word_class` (V,) gives each word's class; a class with no words has no probability.
     It and `target` may have any integer dtype. `reduction` and `ignore_index` are those of
-    `torch.nn.functional.cross_entropy`.
+    `torch.nn.functional.cross_entropy`. With `sparse`, as in `torch.nn.Embedding`, the gradients
+    of `word_weight` and `word_bias` are sparse tensors: the words of the targets' classes.
     """
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
-    is_traced = torch.compiler.is_compiling() and not is_transformed()
-    return (torch.ops.vqcore.hierarchical_cross_entropy if is_traced else _cross_entropy)(
+    op: Any = _cross_entropy
+    if sparse and torch.is_grad_enabled():
+        op = partial(_cross_entropy, sparse=True)
+    elif torch.compiler.is_compiling() and not is_transformed():
+        op = torch.ops.vqcore.hierarchical_cross_entropy
+    return op(
         tensor_argument(hidden, "hidden"),
         tensor_argument(target, "target"),
         tensor_argument(class_weight, "class_weight"),

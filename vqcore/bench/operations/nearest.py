@@ -7,8 +7,19 @@ from torch import Tensor
 
 from vqcore.bench.assignment import expanded_scores
 from vqcore.bench.cases import gaussian
-from vqcore.bench.operation import Call, Contender, Problem
+from vqcore.bench.operation import Call, Contender, Problem, as_numpy
 from vqcore.bench.search import Question
+
+_LONGEST_TREE_ROW = 8  # beyond it, one visits nearly every code
+
+
+def _kd_tree(problem: Problem) -> Call:
+    from pykdtree.kdtree import KDTree
+
+    x, codebook = as_numpy(problem.x), as_numpy(problem.codebook)
+    if x.shape[1] > _LONGEST_TREE_ROW:
+        raise ValueError(f"a k-d tree is tried up to d = {_LONGEST_TREE_ROW}")
+    return Call(lambda: KDTree(codebook).query(x, sqr_dists=True)[1].astype("int64"))
 
 
 def _compiled(problem: Problem) -> Call:
@@ -42,8 +53,9 @@ def _flash_kmeans(problem: Problem) -> Call:
 
 OPERATION = Question().operation(
     quick=[gaussian(1024, 256, 64), gaussian(8192, 4096, 8), gaussian(8192, 1024, 256)],
-    suites=["grid", "real", "hostile", "few", "large"],
+    suites=["grid", "real", "hostile", "low", "few", "large"],
     more_peers=[
+        Contender("pykdtree", _kd_tree, "pykdtree", "cpu"),
         Contender("torch-compile", _compiled, device="cuda"),
         Contender("flashlib", _flashlib, "flashlib", "cuda", batches=True),
         Contender("flash-kmeans", _flash_kmeans, "flash_kmeans", "cuda", batches=True),

@@ -28,7 +28,7 @@ GPU_FAMILIES = {
     "Turing": "7.5",
     "Ampere": "8.0 8.6",
     "Ada": "8.9",
-    "Hopper": "9.0",
+    "Hopper": "9.0a",
     "Blackwell": "10.0 12.0",
 }
 
@@ -126,27 +126,33 @@ def choose_architectures(nvcc: str) -> list[str]:
     if not wanted:
         present = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
         wanted = " ".join(f"{each}+PTX" for each in re.findall(r"\d+\.\d", present))
+        wanted = wanted.replace("9.0+", "9.0a+")
     if not wanted:
         # PTX runs only on later GPUs, so those between 9.0 and the newest need 9.0's.
-        wanted = f"7.5 8.0 9.0+PTX {max(known) / 10}+PTX"
+        wanted = f"7.5 8.0 9.0a+PTX {max(known) / 10}+PTX"
     for family, members in GPU_FAMILIES.items():
         wanted = re.sub(rf"{family}(\+PTX)?", f"{members}+PTX", wanted)
 
-    machine_code, ptx = set(), set()
+    machine_code, ptx, has_wgmma = set(), set(), False
     for entry in wanted.replace(";", " ").split():
-        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
+        match = re.fullmatch(r"(\d+)\.(\d)([af])?(\+PTX)?", entry)
         if not match:
             sys.exit(f"TORCH_CUDA_ARCH_LIST takes entries such as 8.6 or 9.0+PTX, got {entry!r}")
         number = int(match[1] + match[2])
         if number < OLDEST_GPU:
             continue
+        has_wgmma |= (number, match[3]) == (90, "a")
+        if match[3] and (number, match[3]) != (90, "a"):
+            print(f"vqcore: building sm_{number} for {entry}, as it needs no more", file=sys.stderr)
         if number in known:
             machine_code.add(number)
-        if match[3] or number not in known:
+        if match[4] or number not in known:
             ptx.add(max(each for each in known if each <= number))
     if not machine_code | ptx:
         raise NoCuda(f"the kernels need compute capability {OLDEST_GPU / 10}, above {wanted}")
-    return [f"sm_{n}" for n in sorted(machine_code)] + [f"compute_{n}" for n in sorted(ptx)]
+    # sm_90a runs on the same GPUs as sm_90, and has wgmma too.
+    names = [f"sm_{n}{'a' * (n == 90 and has_wgmma)}" for n in sorted(machine_code)]
+    return names + [f"compute_{n}" for n in sorted(ptx)]
 
 
 def plan_cuda(torch: Torch) -> tuple[dict[str, str], dict[str, object]]:

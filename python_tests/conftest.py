@@ -1,3 +1,4 @@
+import functools
 import sys
 import zlib
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from vqcore import _C
+from vqcore import _C, build_info
 
 settings.register_profile(
     "seeded",
@@ -29,6 +30,12 @@ def _seed():
 ON_ARM = ("test_nearest", "test_error_bound", "test_metrics", "test_top_k")
 
 
+@functools.cache
+def has_wgmma():
+    is_built = "sm_90a" in build_info()["cuda_architectures"]
+    return is_built and torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+
+
 def pytest_collection_modifyitems(items):
     items[:] = [i for i in items if not i.get_closest_marker("arm") or i.path.stem in ON_ARM]
     for item in items:
@@ -36,6 +43,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a cross compiler and qemu"))
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        if item.get_closest_marker("wgmma") and not has_wgmma():
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU, and a build for sm_90a"))
         if item.get_closest_marker("emulator") and sys.platform != "linux":
             item.add_marker(pytest.mark.skip(reason="the emulator needs Linux"))
 
@@ -54,6 +63,8 @@ BACKENDS = [
         for name in ("neon_i8mm:screen", "neon_dot:screen", "portable")
     ),
     *(pytest.param(name, marks=pytest.mark.emulator) for name in ("sm_75:plain", "sm_90:tensor")),
+    pytest.param("sm_90:wgmma", marks=[pytest.mark.emulator, pytest.mark.slow]),
+    pytest.param("cuda:wgmma", marks=pytest.mark.wgmma),
     pytest.param("sm_86:tensor", marks=[pytest.mark.emulator, pytest.mark.slow]),
     *(pytest.param(name, marks=pytest.mark.cuda) for name in ("cuda:plain", "cuda:tensor")),
 ]

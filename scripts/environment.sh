@@ -36,7 +36,7 @@ prepare() {
   export PATH="$PWD/.venv/bin:$PATH"
 
   # With no GPU to run them, one architecture shows that the CUDA kernels compile.
-  command -v nvidia-smi >/dev/null || export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0}
+  command -v nvidia-smi >/dev/null || export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0a}
 
   local stamp=".venv/installed-$extras"
   if [ "$(cat "$stamp" 2>/dev/null)" != "$(fingerprint)" ] || ! compgen -G 'vqcore/_C.*so' >/dev/null; then

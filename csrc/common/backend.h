@@ -28,6 +28,9 @@ class Runtime {
   // stream() still use it: the allocator is ordered by that stream.
   virtual std::shared_ptr<void> allocate(int64_t bytes) = 0;
 
+  // Whether a tool watches the ends of allocations, so that each array should have its own.
+  virtual bool checks_allocations() { return false; }
+
   // A cudaStream_t, or null on the CPU.
   virtual void* stream() = 0;
 
@@ -57,6 +60,7 @@ class Runtime {
   OP(tally, TallyParams)                                 \
   OP(far_rows, FarRowsParams)                            \
   OP(uniform, UniformParams)                             \
+  OP(tensor_core_sums, TensorCoreSumsParams)             \
   OP(cross_entropy, CrossEntropyParams)                  \
   OP(cross_entropy_backward, CrossEntropyBackwardParams) \
   OP(top_words, TopWordsParams)

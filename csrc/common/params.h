@@ -140,4 +140,11 @@ struct MovingAverageParams {
   int64_t* longest_idle;  // out, one: the largest of the idle steps
 };
 
+// One tensor-core instruction for each sum: sums[i] += a[i] . b[i], rounded to float16 first.
+struct TensorCoreSumsParams {
+  const float *a, *b;  // (count, 16)
+  float* sums;         // in and out (count)
+  int64_t count;
+};
+
 }  // namespace vqcore

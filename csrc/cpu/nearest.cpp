@@ -43,4 +43,8 @@ void nearest(const NearestParams& params, Runtime& runtime) {
   });
 }
 
+void tensor_core_sums(const TensorCoreSumsParams&, Runtime&) {
+  throw InvalidArgument("no search here uses tensor cores");
+}
+
 }  // namespace vqcore::cpu

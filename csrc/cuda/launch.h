@@ -15,7 +15,13 @@ struct Device {
   int shared_per_block;           // bytes, once a kernel opts in
   int shared_per_multiprocessor;  // bytes; each resident block takes 1 KB more than it asks for
   bool has_tensor_path;           // the code loaded for this device was compiled for sm_80 or later
+  bool has_wgmma;                 // and for sm_90a
 };
+
+// The build says so, since a kernel's attributes do not tell sm_90a from sm_90.
+#ifndef VQCORE_SM_90A
+#define VQCORE_SM_90A false
+#endif
 
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -39,7 +45,8 @@ inline Device describe_device(int index) {
         "load its kernels on this GPU (reinstall it with the GPU in TORCH_CUDA_ARCH_LIST)");
   return {attribute(cudaDevAttrMultiProcessorCount),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor), probe.ptxVersion >= 80};
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor), probe.ptxVersion >= 80,
+          VQCORE_SM_90A && probe.binaryVersion == 90};
 }
 
 inline Device current_device() {

@@ -7,7 +7,8 @@
 
 namespace vqcore::cuda {
 
-enum class Path { kEither, kPlain, kTensor };
+// kWgmma is kTensor, with the search on Hopper's own instructions.
+enum class Path { kEither, kPlain, kTensor, kWgmma };
 
 inline Path forced_path() {
   const char* setting = std::getenv("VQCORE_CUDA_PATH");
@@ -15,7 +16,10 @@ inline Path forced_path() {
   if (forced.empty()) return Path::kEither;
   if (forced == "plain") return Path::kPlain;
   if (forced == "tensor") return Path::kTensor;
-  throw InvalidArgument("VQCORE_CUDA_PATH must be plain or tensor, got " + forced);
+  if (forced == "wgmma") return Path::kWgmma;
+  throw InvalidArgument("VQCORE_CUDA_PATH must be plain, tensor or wgmma, got " + forced);
 }
+
+inline bool forces_tensor_cores(Path path) { return path == Path::kTensor || path == Path::kWgmma; }
 
 }  // namespace vqcore::cuda

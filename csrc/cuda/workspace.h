@@ -1,6 +1,8 @@
 // Scratch arrays, cut from one allocation: on small inputs each call to the allocator shows.
 #pragma once
 
+#include <vector>
+
 #include "common/backend.h"
 
 namespace vqcore::cuda {
@@ -23,6 +25,13 @@ Array<T> array(T*& pointer, int64_t count) {
 // Points each array at uninitialised memory, in the order given, for as long as the result lives.
 template <class... T>
 [[nodiscard]] Workspace allocate(Runtime& runtime, Array<T>... arrays) {
+  if (runtime.checks_allocations()) {
+    const auto parts = std::make_shared<std::vector<Workspace>>();
+    ((parts->push_back(runtime.allocate(greater<int64_t>(arrays.count * sizeof(T), 1))),
+      arrays.pointer = static_cast<T*>(parts->back().get())),
+     ...);
+    return parts;
+  }
   Workspace workspace = runtime.allocate((arrays.bytes() + ...));
   char* next = static_cast<char*>(workspace.get());
   ((arrays.pointer = reinterpret_cast<T*>(next), next += arrays.bytes()), ...);

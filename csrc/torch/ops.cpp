@@ -123,6 +123,19 @@ std::tuple<Tensor, Tensor> cluster_sums(Tensor x, Tensor indices, int64_t k, boo
   return {sums, counts};
 }
 
+Tensor tensor_core_sums(Tensor a, Tensor b, Tensor starts) {
+  const RowsArgument in(a, "a", false);
+  const Shape shape{in.count(), 16};
+  a = *in.matching(a, "a", shape, ScalarType::Float);
+  b = *in.matching(b, "b", shape, ScalarType::Float);
+  starts = *in.matching(starts, "starts", {in.count()}, ScalarType::Float);
+  Tensor sums = in.copy_of(starts, ScalarType::Float);
+  launch(backend().tensor_core_sums, in,
+         {a.const_data_ptr<float>(), b.const_data_ptr<float>(), sums.mutable_data_ptr<float>(),
+          in.count()});
+  return sums;
+}
+
 }  // namespace
 
 VQCORE_REGISTER(VQCORE_LIBRARY, VQCORE_DISPATCH_KEY, library) {
@@ -132,6 +145,7 @@ VQCORE_REGISTER(VQCORE_LIBRARY, VQCORE_DISPATCH_KEY, library) {
   library.impl("_prepare", TORCH_BOX(&prepare));
   library.impl("_quantize", TORCH_BOX(&quantize));
   library.impl("_quantize_backward", TORCH_BOX(&quantize_backward));
+  library.impl("_tensor_core_sums", TORCH_BOX(&tensor_core_sums));
   library.impl("_cluster_sums", TORCH_BOX(&cluster_sums));
 }
 

@@ -49,6 +49,12 @@ std::shared_ptr<void> TorchRuntime::allocate(int64_t bytes) {
   return {owner, owner->mutable_data_ptr()};
 }
 
+// compute-sanitizer is run with torch's cache off.
+bool TorchRuntime::checks_allocations() {
+  static const char* const setting = std::getenv("PYTORCH_NO_CUDA_MEMORY_CACHING");
+  return setting && *setting == '1';
+}
+
 int TorchRuntime::threads() { return int(torch::stable::get_num_threads()); }
 
 void TorchRuntime::run_workers(int count, const std::function<void()>& worker) {

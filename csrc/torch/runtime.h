@@ -17,6 +17,7 @@ class TorchRuntime final : public Runtime {
   explicit TorchRuntime(const Tensor& on_device);
 
   std::shared_ptr<void> allocate(int64_t bytes) override;
+  bool checks_allocations() override;
   void* stream() override { return stream_; }
   int threads() override;
   void run_workers(int count, const std::function<void()>& worker) override;

@@ -2,6 +2,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(vqcore_emulator LANGUAGES CXX)
 
+option(COVERAGE "Count the lines of the kernels that run" OFF)
 option(SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 cmake_path(SET CSRC NORMALIZE "${CMAKE_CURRENT_SOURCE_DIR}/../../csrc")
 
@@ -10,8 +11,8 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_SHARED_LIBRARY_PREFIX "")
 
-# Two headers shadow the real ones: the twin of ptx.h, and launch.h with its two lines of CUDA's own
-# syntax rewritten.
+# Some headers shadow the real ones: the twins of the PTX wrappers, and launch.h with its two lines
+# of CUDA's own syntax rewritten.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CSRC}/cuda/launch.h)
 file(READ ${CSRC}/cuda/launch.h launch)
 string(REGEX REPLACE "([a-z_]+)<<<([^\n]*)>>>\\(" "emulator::launch(\\1, {\\2}, " launch "${launch}")
@@ -21,14 +22,16 @@ file(CONFIGURE OUTPUT rewritten/cuda/launch.h CONTENT "${launch}" @ONLY)
 include_directories(include ${CMAKE_BINARY_DIR}/rewritten ${CSRC})
 
 add_compile_options(-Wall -Wextra -Werror -Wno-unknown-pragmas -Wno-narrowing -ffp-contract=off -fno-plt)
+add_compile_definitions(VQCORE_SM_90A=true)
 if(SANITIZE)
   add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(emulator SHARED backend.cpp fibre.cpp grid.cpp stream.cpp tensor_core.cpp
-            ${CSRC}/torch/arguments.cpp ${CSRC}/torch/moving_averages.cpp ${CSRC}/torch/ops.cpp
-            ${CSRC}/torch/residual.cpp ${CSRC}/torch/runtime.cpp ${CSRC}/torch/softmax.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS ${CSRC}/torch/*.cpp)
+list(REMOVE_ITEM bindings ${CSRC}/torch/module.cpp)
+add_library(emulator SHARED backend.cpp fibre.cpp grid.cpp hopper.cpp stream.cpp tensor_core.cpp
+            ${bindings})
 target_compile_options(emulator PRIVATE -O2)
 set_source_files_properties(tensor_core.cpp PROPERTIES COMPILE_OPTIONS "-O3;-march=native;-Wno-psabi")
 target_compile_definitions(emulator PRIVATE VQCORE_LIBRARY=vqcore_emulator VQCORE_DISPATCH_KEY=CPU
@@ -43,6 +46,10 @@ function(add_device_library name type)
   target_link_options(${name} PRIVATE -Wl,--wrap=__assert_fail)
   target_compile_options(${name} PRIVATE -O1 -fsanitize=alignment -fno-strict-aliasing)
   target_link_libraries(${name} PRIVATE emulator)
+  if(COVERAGE)
+    target_compile_options(${name} PRIVATE --coverage)
+    target_link_options(${name} PRIVATE --coverage)
+  endif()
 endfunction()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${CSRC}/cuda/*.cu)
@@ -51,10 +58,11 @@ add_device_library(all_but_tensor_path OBJECT export.cpp ${sources})
 add_device_library(kernels SHARED ${CSRC}/cuda/search/tensor_path.cu)
 target_link_libraries(kernels PRIVATE all_but_tensor_path)
 
-# test_mutations.py writes a copy of products/mma.h there, which shadows the real one.
+# test_mutations.py writes copies of the tile products there, which shadow the real ones.
 add_device_library(mutants SHARED ${CSRC}/cuda/search/tensor_path.cu)
 target_include_directories(mutants BEFORE PRIVATE ${CMAKE_BINARY_DIR}/mutated)
 target_link_libraries(mutants PRIVATE all_but_tensor_path)
 
 add_device_library(faults SHARED faults.cu)
 add_device_library(ptx_probes SHARED ptx_probes.cu)
+add_device_library(hopper_probes SHARED hopper_probes.cu)

@@ -17,7 +17,9 @@ from filelock import FileLock
 SOURCE = Path(__file__).parent
 ROOT = SOURCE.parents[1]
 SANITIZE = os.environ.get("VQCORE_EMULATOR_SANITIZE") == "1"
-BUILD = ROOT / "build" / f"emulator-{sys.implementation.cache_tag}{'-asan' * SANITIZE}"
+COVERAGE = os.environ.get("VQCORE_EMULATOR_COVERAGE") == "1"
+_KIND = "-asan" * SANITIZE + "-coverage" * COVERAGE
+BUILD = ROOT / "build" / f"emulator-{sys.implementation.cache_tag}{_KIND}"
 
 
 class Device(ctypes.Structure):
@@ -52,6 +54,7 @@ def build(target):
     """The path of one of CMakeLists.txt's libraries, brought up to date."""
     settings = {
         "SANITIZE": SANITIZE,
+        "COVERAGE": COVERAGE,
         "TORCH_ROOT": Path(torch.__file__).parent,
         "PYTHON_INCLUDE": sysconfig.get_path("include"),
     }
@@ -105,7 +108,7 @@ def select(device, *, seed=0, backend=None):
 def emulate(device, *, seed=0, path=None, kernels="kernels"):
     """Sends vqcore's ops on CPU tensors to the CUDA launchers.
 
-    `seed` shuffles the threads. `path`, "tensor" or "plain", overrides the choice by size.
+    `seed` shuffles the threads. `path`, "plain", "tensor" or "wgmma", overrides the choice by size.
     """
     find_backend = load(kernels).emulator_kernels
     find_backend.restype = ctypes.c_void_p

@@ -18,6 +18,9 @@ using namespace vqcore;
 const Backend* kernels;
 std::mutex one_op_at_a_time;
 
+// For three seeds of four, so that the usual single allocation is tested too.
+bool separates_arrays;
+
 // Device memory between two fences, aligned as torch's CUDA allocator aligns it.
 class Workspace {
  public:
@@ -65,6 +68,7 @@ class DeviceRuntime final : public Runtime {
     return {workspace->data(),
             [workspace](void*) { enqueue([workspace] { workspace->release(); }); }};
   }
+  bool checks_allocations() override { return separates_arrays; }
   void* stream() override { return emulator::stream(); }
   int threads() override { return host_.threads(); }
   void run_workers(int count, const std::function<void()>& worker) override {
@@ -150,6 +154,8 @@ void poison_outputs(const AssignParams& p) {
 
 void poison_outputs(const TallyParams&) {}
 
+void poison_outputs(const TensorCoreSumsParams&) {}
+
 void poison_outputs(const FarRowsParams& p) { poison_output(p.rows, p.x, p.count, 8); }
 
 void poison_outputs(const UniformParams& p) { poison(p.draws, p.count * 8); }
@@ -212,6 +218,7 @@ void emulator_select(const vqcore::Backend* kernels, emulator::Device device, ui
   emulator::kernels = kernels;
   emulator::select_device(device);
   emulator::seed_schedule(seed);
+  emulator::separates_arrays = seed % 4 != 3;
   emulator::counts = {};
 }
 

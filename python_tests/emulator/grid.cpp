@@ -45,11 +45,12 @@ struct Thread {
   Collective collective;
   std::vector<Copy> copies;
   int committed_groups;
+  const std::function<bool()>* condition;
 };
 
-// Each mask has a bit for each lane. A live lane that is in neither of the others is at a barrier.
+// Each mask has a bit for each lane. A live lane that is in none of the others is at a barrier.
 struct Warp {
-  uint32_t live, ready, meeting;
+  uint32_t live, ready, meeting, waiting;
   void* operands[kLanes];
 };
 
@@ -64,11 +65,6 @@ Site barrier_site;
 std::string failure;
 uint64_t random_state;
 alignas(1024) unsigned char shared[kMaxSharedBytes + kFenceBytes];
-
-uint32_t random_word() {
-  random_state = random_state * 6364136223846793005 + 1442695040888963407;
-  return uint32_t(random_state >> 32);
-}
 
 int random_warp() {
   for (;;) {
@@ -95,10 +91,26 @@ std::ostream& operator<<(std::ostream& out, uint3 index) {
   return out << '(' << index.x << ", " << index.y << ", " << index.z << ')';
 }
 
+// Makes ready the threads whose conditions hold, and returns their warps.
+uint32_t wake_waiters() {
+  uint32_t woken = 0;
+  for (int index = 0; index < warp_count; ++index) {
+    Warp& warp = warps[index];
+    for (uint32_t rest = warp.waiting; rest; rest &= rest - 1) {
+      const int lane = __builtin_ctz(rest);
+      if (!(*threads[index * kLanes + lane].condition)()) continue;
+      warp.waiting &= ~(1u << lane), warp.ready |= 1u << lane, woken |= 1u << index;
+    }
+  }
+  ready_warps |= woken;
+  return woken;
+}
+
 // Gives the processor to a thread that is ready, or to the host if there is none.
 void yield(Fibre& self) {
   while (!warps[running_warp].ready) {
     ready_warps &= ~(1u << running_warp);
+    while (!ready_warps && live_threads && land_bulk_copy()) wake_waiters();
     if (!ready_warps) return self.switch_to(host);
     running_warp = random_warp();
   }
@@ -163,6 +175,8 @@ std::string describe_deadlock() {
     std::ostringstream place;
     if (warps[thread.warp].meeting >> thread.lane & 1) {
       place << "lanes 0x" << std::hex << thread.mask;
+    } else if (warps[thread.warp].waiting >> thread.lane & 1) {
+      place << "an mbarrier";
     } else {
       place << "the block";
     }
@@ -183,8 +197,9 @@ void run_block() {
   std::memset(fence, kFence, kFenceBytes);
   for (int index = 0; index < warp_count; ++index) {
     warps[index].live = kAllLanes >> std::max(0, (index + 1) * kLanes - thread_count);
-    warps[index].meeting = 0;
+    warps[index].meeting = warps[index].waiting = 0;
   }
+  begin_asynchronous_work();
   live_threads = thread_count;
   release_all();
 
@@ -196,6 +211,8 @@ void run_block() {
   if (!failure.empty()) return;
   if (live_threads) {
     failure = describe_deadlock();
+  } else if (has_asynchronous_work()) {
+    failure = "the block ended with a bulk copy or a wgmma in flight";
   } else if (*fence != kFence || std::memcmp(fence, fence + 1, kFenceBytes - 1)) {
     failure = "a write past the end of shared memory";
   }
@@ -235,6 +252,11 @@ std::string describe_kernel() {
 }
 
 }  // namespace
+
+uint32_t random_word() {
+  random_state = random_state * 6364136223846793005 + 1442695040888963407;
+  return uint32_t(random_state >> 32);
+}
 
 void seed_schedule(uint64_t seed) { random_state = (seed + 1) * 0x9e3779b97f4a7c15; }
 
@@ -314,6 +336,24 @@ Votes meet_block(bool vote, Site site) {
   return last_votes;
 }
 
+void wait_until(const std::function<bool()>& condition, Site site) {
+  if (condition()) return;
+  Thread& self = *running;
+  self.condition = &condition, self.site = site;
+  warps[self.warp].waiting |= 1u << self.lane;
+  yield(self.fibre);
+}
+
+void let_waiters_go_first() {
+  const uint32_t woken = wake_waiters();
+  if (!woken) return;
+  Thread& self = *running;
+  warps[self.warp].ready |= 1u << self.lane;
+  ready_warps |= 1u << self.warp;
+  running_warp = random_bit(woken);
+  yield(self.fibre);
+}
+
 unsigned char* shared_memory() { return shared; }
 
 void require_shared_row(const void* address, Site site) {
@@ -333,6 +373,7 @@ void start_copy(void* destination, const void* global, Site site) {
   require_architecture(80, "cp.async", site);
   require_shared_row(destination, site);
   if (uintptr_t(global) % kRowBytes) fail("a misaligned global address", site);
+  note_copy_started(destination, site);
   poison(destination, kRowBytes);
   running->copies.push_back({destination, global, running->committed_groups});
 }
@@ -344,6 +385,7 @@ void wait_for_copies(int pending_groups) {
   auto copy = copies.begin();
   for (; copy != copies.end() && copy->group < running->committed_groups - pending_groups; ++copy) {
     std::memcpy(copy->shared, copy->global, kRowBytes);
+    note_copy_landed(copy->shared);
   }
   copies.erase(copies.begin(), copy);
 }

@@ -22,4 +22,19 @@ void seed_schedule(uint64_t seed);
 // Fills memory with NaN (-1 as integers), huge positive numbers or huge negative ones.
 void poison(void* memory, size_t bytes);
 
+uint32_t random_word();
+
+// For device code. Other threads run, and bulk copies land, until the condition holds.
+void wait_until(const std::function<bool()>& condition, Site site);
+
+// Threads whose conditions now hold run before this one goes on.
+void let_waiters_go_first();
+
+// What the scheduler needs of hopper.cpp.
+void begin_asynchronous_work();
+bool land_bulk_copy();  // false if there is none
+bool has_asynchronous_work();
+void note_copy_started(const void* shared, Site site);
+void note_copy_landed(const void* shared);
+
 }  // namespace emulator

@@ -4,6 +4,8 @@
 // A tensor core adds a group of exact products and the accumulator in one step. It aligns them all
 // to the largest exponent, drops the bits below a fixed width, and rounds the sum toward zero.
 // Ampere and Ada keep 24 fraction bits in groups of 8; Hopper and later, 25 in groups of 16.
+#include "tensor_core.h"
+
 #include <cstring>
 
 #include "common/dtypes.h"
@@ -191,6 +193,18 @@ void multiply_for_warp(void* const operands[], uint32_t lanes) {
 }
 
 }  // namespace
+
+void add_products(float (*d)[kRows], const uint16_t (*rows)[kDepth],
+                  const uint16_t (*columns)[kDepth], int count) {
+  uint16_t a[kDepth][kRows];
+  for (int i = 0; i < kRows * kDepth; ++i) a[i % kDepth][i / kDepth] = rows[i / kDepth][i % kDepth];
+  for (int first = 0; first < count; first += kColumns, ++counts.tensor_core_products) {
+    Floats sums[kColumns];
+    std::memcpy(sums, d + first, sizeof sums);
+    multiply_tiles<decode, add_group>(sums, a, columns + first);
+    std::memcpy(d + first, sums, sizeof sums);
+  }
+}
 
 void load_matrices(uint32_t registers[4], const void* row, bool transposed, Site site) {
   MatrixLoad load{registers, row, transposed, site};

@@ -49,12 +49,13 @@ def plan(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("gpus", "listed", "expected"),
     [
-        ("", "", "sm_75 sm_80 sm_90 sm_120 compute_90 compute_120"),
-        ("9.0 8.6 9.0", "", "sm_86 sm_90 compute_86 compute_90"),
+        ("", "", "sm_75 sm_80 sm_90a sm_120 compute_90 compute_120"),
+        ("9.0 8.6 9.0", "", "sm_86 sm_90a compute_86 compute_90"),
         ("6.1 8.9", "", "sm_89 compute_89"),
         ("13.1", "", "compute_120"),
         ("8.6", "9.0", "sm_90"),
-        ("", "7.0;8.0 9.0a+PTX", "sm_80 sm_90 compute_90"),
+        ("", "7.0;8.0 9.0a+PTX", "sm_80 sm_90a compute_90"),
+        ("", "9.0 9.0a", "sm_90a"),
         ("", "10.3", "compute_100"),
         ("", "Turing;Ampere+PTX", "sm_75 sm_80 sm_86 compute_75 compute_86"),
     ],
@@ -69,6 +70,11 @@ def test_cmake_gets_the_compiler_and_the_architectures(plan, tmp_path):
         "CMAKE_CUDA_COMPILER": str(tmp_path / "nvcc"),
         "CMAKE_CUDA_ARCHITECTURES": "80-real;90-real;90-virtual",
     }
+
+
+def test_a_suffix_that_is_dropped_is_named(plan, capsys):
+    assert plan(TORCH_CUDA_ARCH_LIST="10.0a").architectures == ["sm_100"]
+    assert "building sm_100 for 10.0a" in capsys.readouterr().err
 
 
 OBSTACLES = {
@@ -140,8 +146,22 @@ def test_every_default_architecture_builds_without_spills_and_loads(built):
         "print(json.dumps([vqcore.build_info()['cuda_architectures'], maps]))"
     )
     architectures, libraries = json.loads(python(built, "-c", program).stdout.splitlines()[-1])
-    assert {"sm_75", "sm_80", "sm_90", "compute_90"} <= set(architectures)
+    assert {"sm_75", "sm_80", "sm_90a", "compute_90"} <= set(architectures)
     assert str(built / "vqcore/_cuda.so") in libraries
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_ptxas_neither_serialises_wgmma_nor_ignores_its_registers():
+    """It only remarks on either, so they would not fail the build."""
+    flags = ["-std=c++17", "-O3", "--fmad=false", f"-I{ROOT / 'csrc'}", "-Xptxas=-v", "-cubin"]
+    flags += ["-gencode=arch=compute_90a,code=sm_90a", "-o", os.devnull]
+    source = ROOT / "csrc/cuda/search/tensor_path.cu"
+    said = subprocess.run(
+        ["nvcc", *flags, source], check=True, capture_output=True, text=True
+    ).stderr
+    assert said.count("Used 168 registers") == 9  # three tiles by three collectors
+    assert "(C75" not in said
 
 
 @pytest.mark.slow

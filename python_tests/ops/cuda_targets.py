@@ -30,8 +30,9 @@ def real(path):
 
 def _targets(path, devices):
     needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+    mark = pytest.mark.wgmma if path == "wgmma" else pytest.mark.cuda
     return [
-        pytest.param(real(path), id=f"cuda-{path}", marks=[pytest.mark.cuda, needs_gpu]),
+        pytest.param(real(path), id=f"cuda-{path}", marks=[mark, needs_gpu]),
         *(
             pytest.param(emulated(device, path), id=f"{name}-{path}", marks=pytest.mark.emulator)
             for name, device in devices.items()
@@ -40,11 +41,14 @@ def _targets(path, devices):
 
 
 _TENSOR = _targets("tensor", {"sm_86": "sm_86", "sm_90": "sm_90", "small_sm_90": SMALL_HOPPER})
+_WGMMA = _targets("wgmma", {"small_sm_90": SMALL_HOPPER})
+_TENSOR += _WGMMA
 _PLAIN = _targets("plain", {"sm_75": "sm_75", "sm_90": "sm_90"})
 _ONE_EACH = _targets("tensor", {"sm_90": "sm_90"}) + _targets("plain", {"sm_75": "sm_75"})
 
 # Each gives a test `run(function, *arguments)`, which takes and returns CPU tensors.
 on_tensor_cores = pytest.mark.parametrize("run", _TENSOR)
+on_wgmma = pytest.mark.parametrize("run", _WGMMA + _targets("wgmma", {"sm_90": "sm_90"})[1:])
 on_plain_path = pytest.mark.parametrize("run", _PLAIN)
 on_each_path = pytest.mark.parametrize("run", _ONE_EACH)
 on_both_paths = pytest.mark.parametrize("run", _TENSOR + _PLAIN)

@@ -278,3 +278,12 @@ def test_any_integer_dtype_gives_the_int64_result(device, dtype):
 def test_a_wrong_argument_is_named_with_what_it_got(name, value, got):
     with pytest.raises(ValueError, match=f"{name}.*got.*{re.escape(got)}"):
         vqcore.hierarchical_cross_entropy(**problem(3, 4, [2, 3]) | {name: value})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_so_many_rows_that_cuda_splits_a_weight_gradient(device, dtype):
+    """At the class level, and within the class that has most of the targets."""
+    arguments = problem(1500, 70, [3, 70, 0, 6], dtype)
+    crowded = (arguments["word_class"] == 1).nonzero()[:, 0]
+    arguments["target"][200:] = crowded[torch.randint(70, (1300,))]
+    assert_matches_reference(device, arguments)

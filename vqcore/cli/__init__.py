@@ -13,6 +13,7 @@ import typer
 import vqcore
 from vqcore.cli import dialogue, reproduce, sentences
 from vqcore.cli.bench import bench
+from vqcore.cli.check import check
 from vqcore.cli.cluster import cluster
 from vqcore.cli.output import Json, print_figures, printable
 from vqcore.errors import UserError, naming_flags
@@ -31,6 +32,7 @@ app.add_typer(dialogue.app, name="dialogue")
 app.add_typer(reproduce.app, name="reproduce")
 app.command()(cluster)
 app.command()(bench)
+app.command()(check)
 
 
 @app.command()

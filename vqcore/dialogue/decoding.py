@@ -14,6 +14,7 @@ from vqcore.ops.arguments import any_integer_argument, real_argument
 from vqcore.progress import Progress
 from vqcore.text.batching import Sequences, batches_by_length
 from vqcore.text.vocabulary import EOS, UNK
+from vqcore.training.precision import evaluating
 from vqcore.training.settings import check_fields, setting
 
 DECODERS = ("lv", "mle", "mmi", "sample")
@@ -177,7 +178,7 @@ def sample(scorer: Scorer, temperature: float, uniforms: Tensor) -> list[list[in
     return [_before_end(row) for row in tokens.tolist()]
 
 
-@torch.no_grad()
+@evaluating()
 def generate(
     models: Models, prompts: Sequences, how: Decoding, count: int, seed: int, progress: Progress
 ) -> list[list[list[int]]]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from vqcore.dialogue.model import EncoderDecoder, LanguageModel, LatentVariableModel
 from vqcore.dialogue.pairs import Batch, Pairs
 from vqcore.progress import Progress
+from vqcore.training.precision import evaluating
 
 INFERENCE_BATCH = 256
 _ROWS_AT_ONCE = 1024  # pairs times draws of z
@@ -26,7 +27,7 @@ class Bounds(NamedTuple):
     active_units: int  # dimensions of z whose posterior mean varies from pair to pair
 
 
-@torch.no_grad()
+@evaluating()
 def reply_nats(model: EncoderDecoder | LanguageModel, pairs: Pairs, progress: Progress) -> Tensor:
     """-log p of each reply, (N,)."""
     nats = torch.empty(len(pairs), dtype=torch.float64)
@@ -35,7 +36,7 @@ def reply_nats(model: EncoderDecoder | LanguageModel, pairs: Pairs, progress: Pr
     return nats
 
 
-@torch.no_grad()
+@evaluating()
 def latent_bounds(
     model: LatentVariableModel, pairs: Pairs, samples: int, seed: int, progress: Progress
 ) -> Bounds:

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from vqcore.dialogue.pairs import Batch
 from vqcore.dialogue.settings import Settings
-from vqcore.nn import HierarchicalSoftmax
 from vqcore.text.batching import length_mask
+from vqcore.training.precision import GRU, AutocastSoftmax
 
 _PADDING = -100
 
@@ -31,8 +31,8 @@ class Encoder(nn.Module):
 
     def __init__(self, settings: Settings, output_size: int) -> None:
         super().__init__()
-        self.rightward = nn.GRU(settings.embedding_size, settings.encoder_size)
-        self.leftward = nn.GRU(settings.embedding_size, settings.encoder_size)
+        self.rightward = GRU(settings.embedding_size, settings.encoder_size)
+        self.leftward = GRU(settings.embedding_size, settings.encoder_size)
         self.output = nn.Linear(2 * settings.encoder_size, output_size)
 
     def forward(self, vectors: Tensor, lengths: Tensor) -> Tensor:
@@ -61,10 +61,10 @@ class Decoder(nn.Module):
         size, self.width = settings.embedding_size, settings.hidden_size + settings.latent_size
         self.word_dropout = settings.word_dropout
         tied = settings.tie_embeddings
-        self.gru = nn.GRU(size, self.width)
+        self.gru = GRU(size, self.width)
         self.feed = nn.Linear(self.width, size) if settings.feed_context and conditional else None
         self.project = nn.Linear(self.width, size) if tied else nn.Identity()
-        self.softmax = HierarchicalSoftmax(
+        self.softmax = AutocastSoftmax(
             size if tied else self.width,
             len(counts),
             counts=counts if settings.classes == "frequency" else None,

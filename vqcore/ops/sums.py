@@ -1,4 +1,4 @@
-"""Per-code sums for moving averages. Private to vqcore."""
+"""Per-code sums for moving averages, and a probe of rounding. Private to vqcore."""
 
 from torch import Tensor
 
@@ -26,4 +26,10 @@ moving_averages = define_op(
     "_moving_averages(Tensor x, Tensor indices, Tensor(a!)? codebook, Tensor(b!) weights, "
     "Tensor(c!) recent_counts, Tensor(d!) idle_steps, float decay) -> Tensor",
     lambda x, indices, *_: indices.new_empty(()),
+)
+
+# starts + a . b for (N, 16) rows in float16, by the instruction that the CUDA search uses.
+tensor_core_sums = define_op(
+    "_tensor_core_sums(Tensor a, Tensor b, Tensor starts) -> Tensor",
+    lambda a, b, starts: starts.new_empty(starts.shape),
 )

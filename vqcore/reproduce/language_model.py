@@ -18,6 +18,7 @@ from vqcore.text.batching import Sequences
 from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.folder import RunFolder
 from vqcore.training.loop import Trainer
+from vqcore.training.precision import evaluating
 
 KIND = "language model"
 
@@ -27,7 +28,7 @@ def train_language_model(out: Path, job: Job) -> None:
     train_in(out, replace(job, settings=replace(job.settings, use_length=False)), _fit, KIND)
 
 
-@torch.no_grad()
+@evaluating()
 def evaluate_language_model(path: Path, device: torch.device) -> dict[str, float]:
     folder = RunFolder(path)
     config = folder.read_config(KIND, Settings)

@@ -15,6 +15,7 @@ from vqcore.progress import Progress
 from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE
 from vqcore.sentences.posterior import draw
 from vqcore.text.batching import Sequences
+from vqcore.training.precision import evaluating
 
 MAX_SAMPLES = 10_000
 
@@ -24,7 +25,7 @@ _FIRST_ROUND = 8
 _CHEAPEST_GUESS, _GUESS_SLOPE = 1.0, 3.0
 
 
-@torch.no_grad()
+@evaluating()
 def summed_nats(
     model: SentenceVQVAE, sentences: Sequences, codes: Sequences, samples: int, progress: Progress
 ) -> Tensor:
@@ -44,7 +45,7 @@ def summed_nats(
     return nats
 
 
-@torch.no_grad()
+@evaluating()
 def importance_weighted_nats(
     model: SentenceVQVAE, sentences: Sequences, samples: int, progress: Progress
 ) -> Tensor:

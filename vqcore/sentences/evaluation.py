@@ -11,9 +11,10 @@ from vqcore.sentences.bounds import importance_weighted_nats, summed_nats
 from vqcore.sentences.model import SentenceVQVAE, inference_batches, total
 from vqcore.text.batching import Sequences
 from vqcore.text.vocabulary import UNK
+from vqcore.training.precision import evaluating
 
 
-@torch.no_grad()
+@evaluating()
 def evaluate(
     model: SentenceVQVAE, sentences: Sequences, progress: Progress, samples: int = 0
 ) -> dict[str, Any]:

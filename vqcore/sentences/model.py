@@ -15,6 +15,7 @@ from vqcore.sentences.posterior import Posterior, divergence, draw, scale_gradie
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.steering import Steering
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
+from vqcore.training.precision import evaluating
 
 INFERENCE_BATCH = 128
 _UPDATES: dict[str, Any] = {
@@ -72,7 +73,7 @@ class SentenceVQVAE(nn.Module):
     def code_counts(self, sentences: Sequences) -> np.ndarray:
         return -(-sentences.lengths // self.settings.compression)
 
-    @torch.no_grad()
+    @evaluating()
     def encode(
         self, sentences: Sequences, progress: Progress, dtype: torch.dtype = torch.float64
     ) -> tuple[Sequences, float]:

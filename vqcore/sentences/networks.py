@@ -4,7 +4,7 @@ Shapes: B sentences of up to T tokens (with <eos>) and S = ceil(T / C) codes of 
 Padding is on the right, and no network lets it reach a real position.
 """
 
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -14,19 +14,10 @@ from vqcore.sentences.settings import Settings
 from vqcore.sentences.softmax import TwoLevelSoftmax, WordSoftmax
 from vqcore.text.batching import length_mask
 from vqcore.text.vocabulary import EOS
+from vqcore.training.precision import LSTM
 
 # On Penn Treebank these take a fifth of a full softmax's multiplications. Stored runs need them.
 ADAPTIVE_CUTOFFS = (1000, 4000)
-
-
-class _LSTM(nn.LSTM):
-    def __init__(self, input_size: int, hidden_size: int) -> None:
-        super().__init__(input_size, hidden_size, batch_first=True)
-
-    def forward(self, x: Tensor, state: Any = None) -> Any:  # type: ignore[override]
-        # Autocast can give cuDNN's LSTM float16, whose gradients underflow with no loss scaling.
-        with torch.autocast("cuda", enabled=False):
-            return super().forward(x.to(next(self.parameters())) if x.is_cuda else x, state)
 
 
 def _embedding(count: int, size: int) -> nn.Embedding:
@@ -62,8 +53,8 @@ class EncoderLayer(nn.Module):
         size, kernel = settings.encoder_size, settings.kernel_size
         self.stride = stride
         self.dropout = nn.Dropout(settings.dropout)
-        self.left_to_right = _LSTM(size, size)
-        self.right_to_left = _LSTM(size, size)
+        self.left_to_right = LSTM(size, size, batch_first=True)
+        self.right_to_left = LSTM(size, size, batch_first=True)
         self.convolution = nn.Conv1d(2 * size, size, kernel, stride, padding=kernel // 2)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,7 +99,7 @@ class Generator(nn.Module):
         )
         self.embedding = None if settings.tie_embeddings else _embedding(num_words, hidden)
         self.dropout = nn.Dropout(settings.dropout)
-        self.lstm = _LSTM(hidden + size, hidden)
+        self.lstm = LSTM(hidden + size, hidden, batch_first=True)
         cutoffs = ADAPTIVE_CUTOFFS if settings.softmax == "adaptive" else ()
         self.softmax = (
             TwoLevelSoftmax(hidden, num_words)
@@ -172,7 +163,7 @@ class Prior(nn.Module):
         self.end = settings.codebook_size
         self.embedding = _embedding(self.end + 1, settings.hidden_size)
         self.dropout = nn.Dropout(settings.dropout)
-        self.lstm = _LSTM(settings.hidden_size, settings.hidden_size)
+        self.lstm = LSTM(settings.hidden_size, settings.hidden_size, batch_first=True)
         self.output = nn.Linear(settings.hidden_size, self.end + 1)
 
     def forward(self, codes: Tensor, counts: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from vqcore.text.tokenizer import looks_tokenized, split_raw, split_to_match, sp
 from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.device import pick_device
 from vqcore.training.folder import CONFIG, RunFolder
+from vqcore.training.precision import evaluating
 from vqcore.training.settings import check_choice
 
 KIND = "sentences"
@@ -66,7 +67,7 @@ class SentenceRun:
         codes = iter(self._model.encode(ids, self._progress)[0].to_lists())
         return [next(codes) if row else [] for row in rows]
 
-    @torch.no_grad()
+    @evaluating()
     def decode(self, codes: Iterable[Sequence[int]]) -> list[str]:
         """The greedy sentence for each list of codes, as tokens joined by spaces."""
         lines = [self._checked(row, number) for number, row in enumerate(codes, 1)]
@@ -83,7 +84,7 @@ class SentenceRun:
     def reconstruct(self, sentences: Iterable[str]) -> list[str]:
         return self.decode(self.encode(sentences))
 
-    @torch.no_grad()
+    @evaluating()
     def sample(
         self, count: int = 10, *, temperature: float = 1.0, seed: int | None = None
     ) -> list[str]:

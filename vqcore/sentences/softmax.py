@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vqcore.nn import HierarchicalSoftmax
 from vqcore.text.vocabulary import EOS
+from vqcore.training.precision import AutocastSoftmax
 
 _SKIPPED = -100
 
@@ -80,7 +80,7 @@ class TwoLevelSoftmax(nn.Module):
     def __init__(self, hidden_size: int, num_words: int) -> None:
         super().__init__()
         classes = torch.arange(num_words, dtype=torch.float64).sqrt().ceil().long()
-        self.layer = HierarchicalSoftmax(hidden_size, num_words, num_classes=int(classes[-1]) + 1)
+        self.layer = AutocastSoftmax(hidden_size, num_words, num_classes=int(classes[-1]) + 1)
         self.layer.word_class.copy_(classes)
         nn.init.normal_(self.layer.word_weight, std=0.1)
 

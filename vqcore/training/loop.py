@@ -23,6 +23,7 @@ from vqcore.progress import Progress
 from vqcore.training.device import uses_bfloat16
 from vqcore.training.folder import CHECKPOINT, METRICS, RunFolder
 from vqcore.training.parallel import join_ranks, join_step, share
+from vqcore.training.precision import cudnn_tf32
 
 Record = dict[str, Any]
 
@@ -140,8 +141,9 @@ class Trainer:
                 optimizer.load_state_dict(optimizer_state)
                 optimizer_state = None
             self.model.eval()
-            stage.prepare()
-            self._run_stage(stage, optimizer, f"[{self._stage_number + 1}/{len(stages)}]")
+            with cudnn_tf32(self.options.bfloat16):
+                stage.prepare()
+                self._run_stage(stage, optimizer, f"[{self._stage_number + 1}/{len(stages)}]")
             self.model.load_state_dict(self._best_weights)
             self._stage_number, self._epoch = self._stage_number + 1, _Epoch()
         self.model.eval()

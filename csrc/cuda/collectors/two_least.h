@@ -51,8 +51,10 @@ class TwoLeast::Epilogue {
 
   template <class Bounds>
   VQ_DEVICE void take(Bounds& bounds, int first_position) {
+    const bool is_late = first_position >= job_.first_tile * Product::kCodes + kLateCodes;
 #pragma unroll
     for (int row = 0; row < kOwnRows; ++row) {
+      if (is_late && !could_lead(bounds, row)) continue;
       float best = INFINITY;
 #pragma unroll
       for (int code = 0; code < kOwnCodes; ++code) {
@@ -93,6 +95,18 @@ class TwoLeast::Epilogue {
   }
 
  private:
+  // The n-th block changes a thread's leaders with a chance of 2 / n. From n = 48 on, no lane of a
+  // warp needs it often enough to pay for finding that out.
+  static constexpr int kLateCodes = 48 * kOwnCodes * Product::kRowThreads;
+
+  template <class Bounds>
+  VQ_DEVICE bool could_lead(Bounds& bounds, int row) const {
+    float least = bounds.at(row, 0);
+#pragma unroll
+    for (int code = 1; code < kOwnCodes; ++code) least = fminf(least, bounds.at(row, code));
+    return least < leaders_[row].second;
+  }
+
   const TwoLeast& collector_;
   const Job& job_;
   Leaders leaders_[kOwnRows];  // `position` is the first of the best one's block, until the end

@@ -1,6 +1,7 @@
-// Greedy weighted k-means++ on the candidates. A step is two launches, and never waits for the
-// host.
+// Greedy weighted k-means++ on the candidates. One launch takes many steps: a job tries a step's
+// trials on one span of candidates, and the block that ends a step's last job chooses among them.
 #include "common/seeding.h"
+#include "cuda/handover.h"
 #include "cuda/k_means/seed.h"
 #include "cuda/search/pairs.h"
 
@@ -9,6 +10,9 @@ namespace {
 
 // A span is the candidates of one block.
 constexpr int kSpan = kBlockTeams;
+
+// Ctrl-C is heard between launches, and the jobs of one are counted in 32 bits.
+constexpr int64_t kStepsPerLaunch = 1024, kJobsPerLaunch = 1 << 22;
 
 // T trials a step, M candidates.
 struct Greedy {
@@ -26,16 +30,17 @@ struct Greedy {
   double* costs;    // (B, T, spans) and the cost that it would leave
   int64_t* chosen;  // out (B, K)
 
+  int* drawn;     // jobs of this launch so far
+  int* progress;  // (B) and each problem's jobs and choices
+
   // The first step has only the candidate drawn by mass.
   VQ_DEVICE int trials_at(int64_t step) const { return step == 0 ? 1 : trials; }
 };
 
-// One block a span, one team a candidate. Without a least number of blocks, ptxas aims for more
-// of them than the registers allow on some architectures, and spills.
+// One team a candidate.
 template <class Real>
-__global__ void __launch_bounds__(kBlock, 2) try_kernel(Greedy greedy, int64_t step) {
+VQ_DEVICE void try_span(const Greedy& greedy, int64_t step, int64_t problem, int64_t span) {
   const int64_t count = greedy.candidates.count;
-  const int64_t problem = blockIdx.x / greedy.spans, span = blockIdx.x % greedy.spans;
   const int64_t first_trial = problem * greedy.trials, begin = span * kSpan;
   const double* masses = greedy.masses + problem * count;
   double* closest = greedy.closest + problem * count;
@@ -71,17 +76,17 @@ __global__ void __launch_bounds__(kBlock, 2) try_kernel(Greedy greedy, int64_t s
   }
 }
 
-struct ChooseShared {
+struct GreedyShared {
   double gains[kWarp];
   int64_t tried[kWarp];
+  int job;
 };
 
-// One block a problem, one warp a trial: keeps the best trial, and draws the next step's.
-__global__ void __launch_bounds__(kWarp* kWarp) choose_kernel(Greedy greedy, int64_t step) {
-  ChooseShared& shared = shared_memory<ChooseShared>();
-  const int64_t problem = blockIdx.x, first_trial = problem * greedy.trials;
-  const int trial = warp_in_block();
-  if (trial < greedy.trials_at(step)) {
+// One warp a trial: keeps the best trial, and draws the next step's.
+VQ_DEVICE void choose(const Greedy& greedy, int64_t step, int64_t problem) {
+  GreedyShared& shared = shared_memory<GreedyShared>();
+  const int64_t first_trial = problem * greedy.trials;
+  for (int trial = warp_in_block(); trial < greedy.trials_at(step); trial += kBlockWarps) {
     const double gain =
         warp_total(greedy.gains + (first_trial + trial) * greedy.spans, greedy.spans);
     if (lane() == 0) {
@@ -103,11 +108,36 @@ __global__ void __launch_bounds__(kWarp* kWarp) choose_kernel(Greedy greedy, int
   const int64_t count = greedy.candidates.count;
   const double* masses = greedy.masses + problem * count;
   const double* after = greedy.after + (first_trial + best) * count;
-  const int64_t drawn =
-      warp_draw(greedy.costs + (first_trial + best) * greedy.spans, kSpan, count,
-                philox_uniform(greedy.seed, kGreedyStream, (step + 1) * greedy.trials + trial),
-                [&](int64_t i) { return masses[i] > 0 ? masses[i] * after[i] : 0; });
-  if (lane() == 0) greedy.tried[first_trial + trial] = drawn;
+  for (int trial = warp_in_block(); trial < greedy.trials; trial += kBlockWarps) {
+    const int64_t drawn =
+        warp_draw(greedy.costs + (first_trial + best) * greedy.spans, kSpan, count,
+                  philox_uniform(greedy.seed, kGreedyStream, (step + 1) * greedy.trials + trial),
+                  [&](int64_t i) { return masses[i] > 0 ? masses[i] * after[i] : 0; });
+    if (lane() == 0) greedy.tried[first_trial + trial] = drawn;
+  }
+}
+
+// Without a least number of blocks, ptxas aims for more of them than the registers allow on some
+// architectures, and spills.
+constexpr int kResidentBlocks = 2;
+
+template <class Real>
+__global__ void __launch_bounds__(kBlock, kResidentBlocks)
+    greedy_kernel(Greedy greedy, int64_t first_step, int jobs) {
+  GreedyShared& shared = shared_memory<GreedyShared>();
+  const int spans = int(greedy.spans), step_jobs = int(greedy.candidates.batch) * spans;
+  for (;;) {
+    if (threadIdx.x == 0) shared.job = atomicAdd(greedy.drawn, 1);
+    __syncthreads();
+    const int job = shared.job, step = job / step_jobs, problem = job % step_jobs / spans;
+    if (job >= jobs) return;
+    int* progress = greedy.progress + problem;
+    wait_for(progress, step * (spans + 1));
+    try_span<Real>(greedy, first_step + step, problem, job % spans);
+    if (!step_reaches(progress, step * (spans + 1) + spans)) continue;
+    choose(greedy, first_step + step, problem);
+    step_reaches(progress, (step + 1) * (spans + 1));
+  }
 }
 
 }  // namespace
@@ -124,19 +154,27 @@ bool choose_greedily(const Candidates& candidates, int64_t k, uint64_t seed, int
   greedy.seed = seed;
   greedy.chosen = chosen;
   const int64_t trials = batch * greedy.trials;
-  const Workspace workspace = allocate(
-      runtime, array(greedy.tried, trials), array(greedy.best_trial, batch),
-      array(greedy.closest, batch * count), array(greedy.after, trials * count),
-      array(greedy.gains, trials * greedy.spans), array(greedy.costs, trials * greedy.spans));
+  const Workspace workspace =
+      allocate(runtime, array(greedy.tried, trials), array(greedy.best_trial, batch),
+               array(greedy.closest, batch * count), array(greedy.after, trials * count),
+               array(greedy.gains, trials * greedy.spans),
+               array(greedy.costs, trials * greedy.spans), array(greedy.drawn, 1 + batch));
+  greedy.progress = greedy.drawn + 1;  // one fill clears both
 
   pick_by_weight(candidates.masses, batch, count, philox_uniform(seed, kGreedyStream, 0),
                  greedy.tried, greedy.trials, runtime);
-  for (int64_t step = 0; step < k; ++step) {
+  const int64_t step_jobs = batch * greedy.spans;
+  if (step_jobs > INT32_MAX / 2)
+    throw std::runtime_error("vqcore: too many candidates for one grid");
+  const int64_t steps = lesser(ceil_div(kJobsPerLaunch, step_jobs), kStepsPerLaunch);
+  const int64_t blocks =
+      lesser<int64_t>(step_jobs, kResidentBlocks * current_device().multiprocessors);
+  for (int64_t first = 0; first < k; first += steps) {
     if (runtime.interrupted()) return false;
-    launch(candidates.rows.dtype == Dtype::kFloat64 ? try_kernel<double> : try_kernel<float>,
-           batch * greedy.spans, kBlock, 0, runtime.stream(), greedy, step);
-    launch(choose_kernel, batch, greedy.trials * kWarp, sizeof(ChooseShared), runtime.stream(),
-           greedy, step);
+    fill_bytes(greedy.drawn, 0, (1 + batch) * sizeof(int), runtime.stream());
+    launch(candidates.rows.dtype == Dtype::kFloat64 ? greedy_kernel<double> : greedy_kernel<float>,
+           blocks, kBlock, sizeof(GreedyShared), runtime.stream(), greedy, first,
+           int(lesser(steps, k - first) * step_jobs));
   }
   return true;
 }

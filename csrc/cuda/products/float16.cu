@@ -152,7 +152,9 @@ __global__ void __launch_bounds__(kBlock, 2) pack_codes_kernel(Search search, in
   if (!is_active(search.active, problem)) return;
 
   const int64_t chunk_stride = padded * kChunkPieces;
-  Piece* piece = first_piece(packed.pieces[problem], codes.dim, padded, position);
+  // Swizzled here, so that a tile goes to shared memory as it is.
+  Piece* piece = packed.pieces[problem] + int64_t(position - position % 8) * kChunkPieces +
+                 swizzled(position % 8, member());
   Measures measures{};
   if (code >= 0) {
     const Real factor = packed.summaries ? Real(packed.summaries[problem][code].factor) : 1;

@@ -1,12 +1,13 @@
 // The tile products on tensor cores, best first. All multiply the operands of float16.h.
 //
-// Each has a plan, made from a search and a device. It says whether it serves(device), and gives
+// Each has a plan, made from a search and a device. It says whether it serves() them, and gives
 // its tiling() and launches its screen().
 #pragma once
 
 #include "cuda/products/mma.h"
+#include "cuda/products/wgmma.h"
 
-#define VQCORE_TENSOR_PLANS(PLAN) PLAN(MmaPlan)
+#define VQCORE_TENSOR_PLANS(PLAN) PLAN(WgmmaPlan) PLAN(MmaPlan)
 
 namespace vqcore::cuda {
 
@@ -15,7 +16,7 @@ template <class Function>
 void with_tensor_plan(const Search& search, Function function) {
   const Device device = current_device();
 #define VQCORE_CASE(Plan) \
-  if (Plan::serves(device)) return function(Plan(search, device));
+  if (Plan::serves(search, device)) return function(Plan(search, device));
   VQCORE_TENSOR_PLANS(VQCORE_CASE)
 #undef VQCORE_CASE
   throw std::logic_error("vqcore has no tile product for this GPU's tensor cores");

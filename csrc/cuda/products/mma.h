@@ -40,11 +40,6 @@ struct Arguments {
   bool resident;  // a tile's rows stay in shared memory while the codes stream past
 };
 
-// Where a vector's piece lies in shared memory. The eight rows of an ldmatrix hit distinct banks.
-VQ_DEVICE int swizzled(int vector, int piece) {
-  return vector * kChunkPieces + (piece ^ (vector / 2 % kChunkPieces));
-}
-
 VQ_DEVICE int row_warp() { return warp_in_block() % kRowWarps; }
 VQ_DEVICE int code_warp() { return warp_in_block() / kRowWarps; }
 
@@ -113,15 +108,15 @@ class Loader {
   VQ_DEVICE void load_next(const Arguments& args, const Job& job, unsigned stage) {
     Shared& shared = shared_memory<Shared>();
     if (tile_ < job.end_tile) {
-      const int place = swizzled(team_in_block(), member());
 #pragma unroll
       for (int i = 0; i < Shared::kCodes * kChunkPieces; i += Shared::kThreads) {
-        ptx::cp_async_16(&shared.codes[stage][place + i], codes_ + i);
+        ptx::cp_async_16(&shared.codes[stage][threadIdx.x + i], codes_ + i);
       }
       if (!args.resident || tile_ == job.first_tile) {
         const unsigned plane = chunk_ * unsigned(job.search.x.count) * kChunkPieces;
         const Piece* from = job.search.packed_rows.pieces;
-        Piece* to = shared.rows()[args.resident ? chunk_ : stage].pieces + place;
+        Piece* to = shared.rows()[args.resident ? chunk_ : stage].pieces +
+                    swizzled(team_in_block(), member());
 #pragma unroll
         for (int i = 0; i < kTileRows / kTeams; ++i) {
           ptx::cp_async_16(to + i * Shared::kThreads, from + (plane + rows_[i]));
@@ -228,7 +223,7 @@ struct Product {
 
 class MmaPlan {
  public:
-  static bool serves(const Device& device) { return device.has_tensor_path; }
+  static bool serves(const Search&, const Device& device) { return device.has_tensor_path; }
 
   // Registers allow eight warps on a multiprocessor. Two narrow blocks are best, since one
   // multiplies while the other collects. Resident rows come first: they halve the traffic from L2.

@@ -1,11 +1,9 @@
 // A residual search of few rows, with many stages in one launch. A job searches one part of one
 // stage's codes for one row. The block that ends the last of them joins the parts, subtracts the
 // code, and hands the row on to the next stage's jobs.
-//
-// Blocks draw jobs from a counter, in the order of the stages. So a job waits only for jobs that
-// running blocks have drawn, and no block needs another to be resident.
 #include <vector>
 
+#include "cuda/handover.h"
 #include "cuda/path.h"
 #include "cuda/residual/routes.h"
 #include "cuda/search/best_code.h"
@@ -69,28 +67,6 @@ VQ_DEVICE bool draw_job(const Relay& relay, const StageBatch& batch, int rows, J
   }
   __syncthreads();
   return job.stage < batch.first + batch.count;
-}
-
-// Afterwards the block sees all that was written before the steps that it waited for.
-VQ_DEVICE void wait_for(const volatile int* progress, int steps) {
-  if (threadIdx.x == 0) {
-    while (*progress < steps) continue;
-    __threadfence();
-  }
-  __syncthreads();
-}
-
-// Publishes the block's writes as one more step. If that makes `steps`, it returns true, and the
-// block sees what the steps before it published.
-VQ_DEVICE bool step_reaches(int* progress, int steps) {
-  __syncthreads();
-  bool reaches = false;
-  if (threadIdx.x == 0) {
-    __threadfence();
-    reaches = atomicAdd(progress, 1) + 1 == steps;
-    __threadfence();
-  }
-  return __syncthreads_or(reaches);
 }
 
 // The nearest of the teams' own codes, or -1. Only close calls are made exact.
@@ -182,7 +158,7 @@ void run_batch(const Chain& chain, int first, const Relay& relay, Runtime& runti
 }  // namespace
 
 bool suits_relay(const Chain& chain) {
-  if (forced_path() == Path::kTensor || chain.x.count > resident_blocks()) return false;
+  if (forces_tensor_cores(forced_path()) || chain.x.count > resident_blocks()) return false;
   double codes = 0;
   for (int64_t stage = 0; stage < chain.stage_count; ++stage) {
     codes += chain.stages[stage].codes.count;

@@ -66,7 +66,8 @@ class Layout {
   Rows codes_;
   Dtype real_;
   Parts parts_;
-  int64_t stride_ = 0;
+  // A prepared codebook is taken for ours by its size, so this goes up with each change of layout.
+  int64_t stride_ = 256;
 };
 
 // A prepared codebook has room for what any metric needs on any path of this device. It has float16
@@ -99,7 +100,7 @@ bool takes_tensor_path(const Search& search) {
   const Rows& x = search.x;
   const Path forced = forced_path();
   if (!has_tensor_path(x.dim)) return false;
-  if (forced != Path::kEither) return forced == Path::kTensor;
+  if (forced != Path::kEither) return forces_tensor_cores(forced);
   return x.dim >= kLeastTensorDim && search.codes.count >= kLeastTensorCodes &&
          double(x.batch * x.count) * search.codes.count * x.dim >=
              kLeastTensorWork * current_device().multiprocessors;

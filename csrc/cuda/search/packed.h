@@ -37,6 +37,11 @@ constexpr int kChunkWidth = 32, kChunkPieces = 4;
 VQ_INLINE constexpr int chunk_count(int64_t dim) { return int(ceil_div(dim, kChunkWidth)); }
 VQ_INLINE constexpr int64_t piece_count(int64_t dim) { return chunk_count(dim) * kChunkPieces; }
 
+// Where a vector's piece lies among those of a chunk, so that eight vectors' hit distinct banks.
+VQ_INLINE constexpr int swizzled(int vector, int piece) {
+  return vector * kChunkPieces + (piece ^ (vector / 2 % kChunkPieces));
+}
+
 // A tensor-core product bounds a score by code.bias - row.error * code.error - a'.b'.
 struct alignas(8) CodeTerms {
   float bias;
@@ -60,7 +65,7 @@ struct PackedCodes {
   PerProblem<Transform> transforms;   // (1)
   PerProblem<char> centres;           // (d) Real
   PerProblem<CodeSummary> summaries;  // (K)
-  PerProblem<Piece> pieces;           // (chunks, P, kChunkPieces) of b'
+  PerProblem<Piece> pieces;           // (chunks, P, kChunkPieces) of b', swizzled
   PerProblem<CodeTerms> lower;        // (P) these make lower bounds
   PerProblem<CodeTerms> distinct;     // (P) the same, but of equal codes only the first is present
   PerProblem<CodeTerms> upper;        // (P) these make upper bounds: their errors are negative

@@ -48,10 +48,9 @@ struct Job {
   }
 };
 
-template <class Product, class Collector>
-__global__ void __launch_bounds__(Product::kThreads, Product::kLeastBlocks)
-    screen_kernel(Search search, Pass pass, typename Product::Arguments arguments,
-                  Collector collector) {
+// Calls visit(job) for each of this block's jobs, or for its first alone.
+template <class Product, bool kOnlyOne = false, class Visit>
+VQ_DEVICE void for_each_job(const Search& search, const Pass& pass, Visit visit) {
   const int64_t problem = blockIdx.x / pass.blocks_per_problem;
   if (!is_active(search.active, problem)) return;
   const int entries = pass.rows.size(search, problem);
@@ -65,13 +64,22 @@ __global__ void __launch_bounds__(Product::kThreads, Product::kLeastBlocks)
        number += pass.blocks_per_problem) {
     const int split = number % splits, first_entry = number / splits * Product::kRows;
     const int first = split * share + lesser(split, extra), end = first + share + (split < extra);
-    const Job job{search, pass.rows, problem, first_entry, entries, split, splits, first, end};
+    visit(Job{search, pass.rows, problem, first_entry, entries, split, splits, first, end});
+    if constexpr (kOnlyOne) return;
+  }
+}
+
+// For a product whose threads all do the same. One with roles has a kernel of its own.
+template <class Product, class Collector>
+__global__ void __launch_bounds__(Product::kThreads, Product::kLeastBlocks)
+    screen_kernel(Search search, Pass pass, typename Product::Arguments arguments,
+                  Collector collector) {
+  for_each_job<Product, Collector::kOneJobABlock>(search, pass, [&](const Job& job) {
     typename Collector::template Epilogue<Product> epilogue(collector, job);
     Product::run(arguments, job, epilogue);
     epilogue.finish();
-    if constexpr (Collector::kOneJobABlock) return;
-    __syncthreads();
-  }
+    if constexpr (!Collector::kOneJobABlock) __syncthreads();
+  });
 }
 
 // How a tile product covers a search on this device.

@@ -21,7 +21,7 @@ enum cudaDeviceAttr {
 using cudaStream_t = struct CUstream_st*;
 
 struct cudaFuncAttributes {
-  int ptxVersion;
+  int ptxVersion, binaryVersion;
 };
 
 cudaError_t cudaGetLastError();
@@ -67,6 +67,6 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Parameters...), cudaFuncAttribut
 
 template <class... Parameters>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Parameters...)) {
-  attributes->ptxVersion = emulator::device().architecture;
+  attributes->ptxVersion = attributes->binaryVersion = emulator::device().architecture;
   return cudaSuccess;
 }

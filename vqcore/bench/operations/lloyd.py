@@ -142,6 +142,12 @@ def _flashlib(problem: Problem) -> Call:
     return _flash(flash_kmeans_triton, problem)
 
 
+def _flashlib_cute(problem: Problem) -> Call:
+    from flashlib.primitives.kmeans import cutedsl_kmeans_Euclid
+
+    return _flash(cutedsl_kmeans_Euclid, problem)
+
+
 def _flash_kmeans(problem: Problem) -> Call:
     from flash_kmeans import batch_kmeans_Euclid
 
@@ -159,6 +165,7 @@ OPERATION = Operation(
         Contender("faiss-super", _faiss_super, "faiss", "cpu", approximate=True),
         Contender("superkmeans", _superkmeans, "superkmeans", "cpu", approximate=True),
         Contender("flashlib", _flashlib, "flashlib", "cuda", batches=True),
+        Contender("flashlib-cute", _flashlib_cute, "cutlass.cute", "cuda"),
         Contender("flash-kmeans", _flash_kmeans, "flash_kmeans", "cuda", batches=True),
     ],
     quick=[gaussian(16384, 256, 64), gaussian(16, 1024, 64, 8)],

@@ -43,6 +43,13 @@ def _flashlib(problem: Problem) -> Call:
     return Call(partial(euclid_assign_triton, *_with_batch_axis(problem)))
 
 
+def _flashlib_cute(problem: Problem) -> Call:
+    """Its fastest on Hopper, tuned by itself. It falls back to Triton where it does not apply."""
+    from flashlib.primitives.kmeans import cutedsl_assign_euclid
+
+    return Call(partial(cutedsl_assign_euclid, *_with_batch_axis(problem)))
+
+
 def _flash_kmeans(problem: Problem) -> Call:
     from flash_kmeans.assign_euclid_triton import euclid_assign_triton
 
@@ -58,6 +65,7 @@ OPERATION = Question().operation(
         Contender("pykdtree", _kd_tree, "pykdtree", "cpu"),
         Contender("torch-compile", _compiled, device="cuda"),
         Contender("flashlib", _flashlib, "flashlib", "cuda", batches=True),
+        Contender("flashlib-cute", _flashlib_cute, "cutlass.cute", "cuda"),
         Contender("flash-kmeans", _flash_kmeans, "flash_kmeans", "cuda", batches=True),
     ],
 )

@@ -1,0 +1,36 @@
+"""`vqcore check`."""
+
+import json
+import sys
+
+import typer
+
+from vqcore.cli.options import Device
+from vqcore.cli.output import Json, print_lines, printable
+from vqcore.ops import build_info
+from vqcore.training.device import pick_device
+
+
+def check(device: Device = "auto", as_json: Json = False) -> None:
+    """Run every op on this machine against the float64 reference. The status is 1 if one is wrong."""
+    from vqcore.bench.machine import describe
+    from vqcore.check.running import paths_of, verdicts
+
+    place = pick_device(device)
+    machine = describe(place)
+    hardware, found = machine["gpu"] or machine["cpu"], []
+    for verdict in verdicts(place, paths_of(place)):
+        found.append(verdict)
+        if not as_json:
+            word, detail = "ok" if verdict.passed else "FAILED", printable(verdict.detail)
+            print_lines([f"{word:6} {verdict.check:20} {verdict.path:21} {hardware}: {detail}"])
+            sys.stdout.flush()  # so that a crash shows where it came
+    failures = sum(not verdict.passed for verdict in found)
+    if as_json:
+        report = {"passed": not failures, "device": str(place), "hardware": hardware}
+        report |= {"build": build_info(), "checks": [verdict._asdict() for verdict in found]}
+        print_lines([json.dumps(report, indent=2)])
+    else:
+        print_lines([f"{failures} of {len(found)} checks failed on {hardware}."])
+    if failures:
+        raise typer.Exit(1)

@@ -87,18 +87,18 @@ ClusterSummer::ClusterSummer(const Rows& x, int64_t k, Runtime& runtime)
   const int64_t most = greater<int64_t>(1, lesser(affordable, kMaxSegments));
   all.segment_rows = greater(kLeastSegmentRows, round_up(ceil_div(x.count, most), kWarp));
   all.segments = ceil_div(x.count, all.segment_rows);
-  workspace_ = allocate(
-      runtime, array(all.cursors, 3), array(all.has_empty, x.batch),
-      array(all.histogram, x.batch * k * all.segments), array(all.ranks, x.batch * x.count),
-      array(all.clusters, x.batch * k), array(all.members, x.batch * x.count),
-      array(all.run_clusters, all.max_runs()), array(all.run_weights, all.max_runs()),
-      array(all.run_sums, all.max_runs() * x.dim), array(all.fold_runs, all.max_folds()));
+  workspace_ =
+      allocate(runtime, array(all.cursors, all.counters()), array(all.ranks, x.batch * x.count),
+               array(all.clusters, x.batch * k), array(all.members, x.batch * x.count),
+               array(all.run_clusters, all.max_runs()), array(all.run_weights, all.max_runs()),
+               array(all.run_sums, all.max_runs() * x.dim), array(all.fold_runs, all.max_folds()));
+  all.has_empty = reinterpret_cast<int*>(all.cursors + 3);  // one fill clears all three
+  all.histogram = all.cursors + 3 + x.batch;
 }
 
 const Clusters& ClusterSummer::sort(const Membership& membership) {
   const Clusters& all = clusters_;
-  // The cursors, the flags and the histogram are neighbours.
-  fill_bytes(all.cursors, 0, (all.ranks - all.cursors) * sizeof(Counter), stream_);
+  fill_bytes(all.cursors, 0, all.counters() * sizeof(Counter), stream_);
   launch(rank_kernel, ceil_div(all.batch * all.segments, kBlockWarps), kBlock, 0, stream_, all,
          membership);
   launch(place_kernel, ceil_div(all.batch * all.k, kBlockWarps), kBlock, 0, stream_, all,

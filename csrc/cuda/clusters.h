@@ -48,6 +48,8 @@ struct Clusters {
   double* run_sums;       // (runs, d)
   int64_t* fold_runs;     // (folds) the first run of each
 
+  VQ_INLINE int64_t counters() const { return 3 + batch + batch * k * segments; }
+
   VQ_INLINE int64_t max_runs() const { return batch * (count / kRunLength + lesser(k, count)); }
 
   // A cluster has at most twice as many folds as whole ones.

@@ -22,7 +22,7 @@ Array<T> array(T*& pointer, int64_t count) {
   return {pointer, count};
 }
 
-// Points each array at uninitialised memory, in the order given, for as long as the result lives.
+// Points each array at uninitialised memory, for as long as the result lives.
 template <class... T>
 [[nodiscard]] Workspace allocate(Runtime& runtime, Array<T>... arrays) {
   if (runtime.checks_allocations()) {

@@ -154,7 +154,9 @@ def test_size_chooses_the_path():
 
 @pytest.mark.emulator
 def test_an_unknown_path_is_refused():
-    with pytest.raises(ValueError, match="VQCORE_CUDA_PATH must be plain or tensor, got fast"):
+    with pytest.raises(
+        ValueError, match="VQCORE_CUDA_PATH must be plain, tensor or wgmma, got fast"
+    ):
         emulated("sm_90", "fast")(vqcore.nearest, torch.randn(3, 2), torch.randn(3, 2))
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 
+from vqcore import progress as progress_module
 from vqcore.errors import UserError
 from vqcore.progress import Progress
-from vqcore.training import progress as progress_module
 from vqcore.training.folder import RunFolder
 from vqcore.training.loop import LoopOptions, Stage, Step, Trainer
 

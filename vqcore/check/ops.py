@@ -28,9 +28,9 @@ def _trial(
 
 
 def _searches(**question: Any) -> Iterator[Trial]:
-    ours, theirs = partial(ops.nearest, **question), partial(reference.nearest, **question)
+    ours = partial(ops.nearest, **question)
     for name, x, codebook in hard_searches():
-        indices, distances = theirs(x, codebook)
+        indices, distances = reference.nearest(x, codebook, **question)
         real = torch.promote_types(x.dtype, torch.float32)
         yield Trial(name, ours, (x, codebook), (indices, distances.to(real)), 1e-5)
 

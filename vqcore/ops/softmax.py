@@ -121,7 +121,7 @@ class _SparseCrossEntropy(_CrossEntropy):
                 words, grad[: words.numel()], grad.shape, is_coalesced=True, check_invariants=False
             )
 
-        grads = hidden, class_weight, word_weight, None, class_bias, word_bias
+        grads: Any = hidden, class_weight, word_weight, None, class_bias, word_bias
         return tuple(
             None if not is_wanted else sparse(grads[i]) if i in (2, 5) else grads[i]
             for i, is_wanted in enumerate(wanted)

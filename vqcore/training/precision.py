@@ -46,11 +46,11 @@ class _NeverFloat16(nn.RNNBase):
             return super().forward(x, state)
 
 
-class GRU(_NeverFloat16, nn.GRU):  # type: ignore[misc]
+class GRU(_NeverFloat16, nn.GRU):
     pass
 
 
-class LSTM(_NeverFloat16, nn.LSTM):  # type: ignore[misc]
+class LSTM(_NeverFloat16, nn.LSTM):
     pass
 
 
@@ -61,8 +61,13 @@ class AutocastSoftmax(HierarchicalSoftmax):
         is_lowered = torch.is_autocast_enabled("cuda") and self.word_weight.is_cuda
         if not (is_lowered and torch.get_autocast_dtype("cuda") == torch.bfloat16):
             return super().forward(hidden, target, **options)
-        weights = self.class_weight.bfloat16(), self.word_weight.bfloat16()
-        biases: dict[str, Any] = {"class_bias": self.class_bias, "word_bias": self.word_bias}
         return hierarchical_cross_entropy(
-            hidden.bfloat16(), target, *weights, self.word_class, **biases, **options
+            hidden.bfloat16(),
+            target,
+            self.class_weight.bfloat16(),
+            self.word_weight.bfloat16(),
+            self.word_class,
+            class_bias=self.class_bias,
+            word_bias=self.word_bias,
+            **options,
         )

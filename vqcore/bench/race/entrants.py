@@ -66,7 +66,7 @@ def peers(course: Course) -> list[Entrant]:
     entrants = [Entrant("faiss", "faiss", partial(_faiss, k=k, spherical=spherical))]
     for hierarchical in True, False:
         for quantizer in "f32", "sq8", "rabitq":
-            options = {"hierarchical": hierarchical, "quantizer": quantizer}
+            options: dict[str, Any] = {"hierarchical": hierarchical, "quantizer": quantizer}
             fit = partial(_superkmeans, k=k, angular=spherical, **options)
             entrants.append(Entrant("superkmeans", "superkmeans", fit, _in_words(options)))
     for method in "QGKMeans", "RaBitQKMeans":
@@ -77,10 +77,12 @@ def peers(course: Course) -> list[Entrant]:
 
 def ladders(course: Course) -> dict[str, list[Entrant]]:
     """Our settings, from quick to thorough, with and without the hierarchy."""
-    fixed = {"k": course.k, "metric": course.metric, "max_cluster_size": course.max_cluster_size}
+    fit = partial(
+        _vqcore, k=course.k, metric=course.metric, max_cluster_size=course.max_cluster_size
+    )
 
     def rung(**options: Any) -> Entrant:
-        return Entrant("vqcore", "vqcore", partial(_vqcore, **fixed, **options), _in_words(options))
+        return Entrant("vqcore", "vqcore", partial(fit, **options), _in_words(options))
 
     steps = 0, 1, 2, 4, 8, 16, 32, 100
     return {

@@ -46,9 +46,9 @@ def race(course: Course, names: Sequence[str], threads: int, on_row: Callable[[R
                 climbed.append(run(rung))
                 if climbed[-1]["inertia"] <= to_match:
                     break
-            for peer in finishers:
-                times = [row["seconds"] for row in climbed if row["inertia"] <= peer["inertia"]]
-                peer[kind] = peer["seconds"] / min(times) if times else None
+            for rival in finishers:
+                times = [row["seconds"] for row in climbed if row["inertia"] <= rival["inertia"]]
+                rival[kind] = rival["seconds"] / min(times) if times else None
             ours += climbed
     n, d = judge.x.shape
     return {"case": course.name, "n": n, "k": course.k, "d": d, "ours": ours, "peers": theirs}

@@ -56,7 +56,7 @@ def verdicts(device: torch.device, paths: Paths) -> Iterator[Verdict]:
         for path, taking_it in paths.items():
             with taking_it():
                 fault = next(filter(None, (_fault(trial, device) for trial in trials)), None)
-            yield Verdict(check, path, not fault, fault or f"{len(trials)} inputs")
+            yield Verdict(check, path, not fault, fault or f"{len(trials)} input(s)")
     if "tensor" in paths:
         with paths["tensor"]():
             yield _rounding(device)

@@ -85,10 +85,11 @@ def ladders(course: Course) -> dict[str, list[Entrant]]:
         return Entrant("vqcore", "vqcore", partial(fit, **options), _in_words(options))
 
     steps = 0, 1, 2, 4, 8, 16, 32, 100
+    rows = 2, 4, 8, 12, 16, 20, 24, 32  # for each centroid
     return {
         "flat": [rung(max_iters=count) for count in steps],
         "hierarchical": [
-            *(rung(hierarchical=True, max_iters=0, sample=each * course.k) for each in (8, 16, 32)),
+            *(rung(hierarchical=True, max_iters=0, sample=each * course.k) for each in rows),
             *(rung(hierarchical=True, max_iters=count) for count in steps),
         ],
     }

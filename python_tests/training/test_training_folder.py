@@ -36,11 +36,21 @@ def contents(folder):
 )
 def test_a_different_run_is_not_overwritten(tmp_path, changes, message):
     claim(tmp_path)
+    RunFolder(tmp_path).save_checkpoint({})
     before = contents(tmp_path)
     with pytest.raises(UserError, match=message):
         claim(tmp_path, **changes)
     claim(tmp_path)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("changes", [{"hidden_size": 2}, {"sha256": "b"}])
+def test_a_run_that_has_stored_no_step_gives_way_unless_it_is_running(tmp_path, changes):
+    with RunFolder(tmp_path).claim(config()), pytest.raises(UserError, match="another process"):
+        claim(tmp_path, **changes)
+    assert RunFolder(tmp_path).read_config("toy", Knobs) == config()
+    claim(tmp_path, **changes)
+    assert RunFolder(tmp_path).read_config("toy", Knobs) == config(**changes)
 
 
 @pytest.mark.parametrize("name", ["thesis.txt", "config.json"])

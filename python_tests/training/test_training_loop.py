@@ -10,7 +10,8 @@ from vqcore import progress as progress_module
 from vqcore.errors import UserError
 from vqcore.progress import Progress
 from vqcore.training.folder import RunFolder
-from vqcore.training.loop import LoopOptions, Stage, Step, Trainer
+from vqcore.training.loop import LoopOptions, Stage, Trainer
+from vqcore.training.parallel import Step
 
 INPUTS = torch.linspace(-1, 1, 24).view(12, 2)
 

@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from vqcore.bench.records import Report
+from vqcore.errors import naming_file
 
 
 def write_plot(path: Path, report: Report) -> None:
@@ -37,4 +38,5 @@ def write_plot(path: Path, report: Report) -> None:
     axes.legend(fontsize=8)
     machine = report.machine
     axes.set_title(f"vqcore on {machine['gpu'] or machine['cpu']}, threads {machine['threads']}")
-    figure.savefig(path, dpi=110)
+    with naming_file(path):
+        figure.savefig(path, dpi=110)

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import torch
 import typer
 
 import vqcore
@@ -16,7 +15,7 @@ from vqcore.cli.bench import bench
 from vqcore.cli.check import check
 from vqcore.cli.cluster import cluster
 from vqcore.cli.output import Json, print_figures, printable
-from vqcore.errors import UserError, naming_flags
+from vqcore.errors import UserError, is_out_of_memory, naming_flags
 
 # Newer typers bring their own copy of click, so its exceptions have no one place to import from.
 _ClickException = next(c for c in typer.BadParameter.__mro__ if c.__name__ == "ClickException")
@@ -61,9 +60,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    except (MemoryError, torch.OutOfMemoryError):
-        return _fail("out of memory")
     except Exception as error:
+        if is_out_of_memory(error):
+            return _fail("out of memory")
         if not isinstance(error, _ClickException):
             raise
         return _fail(error.format_message(), 2)  # type: ignore[attr-defined]

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from io import BytesIO
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -75,7 +76,7 @@ def cluster_files(
             raise UserError(
                 f"the files have {shards.count} rows, too few for {settings.k} clusters"
             )
-    ranks.require_same({"the number of rows": shards.count})
+    ranks.require_same({"the number of rows": shards.count, "the settings": settings})
     options = {name: value for name, value in asdict(settings).items() if name != "seed"}
     call = Call(shards.own_rows(settings.k, ranks, device), None, False, ranks, **options)
     data = {"sha256": shards.check_values(ranks, progress)}
@@ -86,7 +87,7 @@ def cluster_files(
             if ranks.rank == 0:
                 claimed.enter_context(folder.claim(config))
         with ranks.together():
-            folder.check_holds(config)
+            folder.check_visible()
             is_finished = folder.finished
         if is_finished:
             progress.say(f"{out} is already clustered")
@@ -122,8 +123,8 @@ def _finish(
     folder: ClusterFolder, centroids: Tensor, labels: Tensor, figures: dict[str, Any]
 ) -> None:
     for name, values in (CENTROIDS, centroids), (LABELS, labels):
-        with folder.writing(name) as file:
-            np.save(file, values.cpu().numpy())
+        np.save(content := BytesIO(), values.cpu().numpy())  # NumPy's own writes hide the cause
+        folder.write(name, content.getvalue())
     folder.write(RESULT, json.dumps(figures, indent=2).encode() + b"\n")
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vqcore.errors import UserError, option
+from vqcore.errors import naming_file, UserError, option
 from vqcore.text.files import read_file_lines
 
 RATED_DECODERS = ("lv", "sample")
@@ -47,7 +47,7 @@ def write_sheet(sheet: Path, items: list[Item], figures: dict[str, Any], seed: i
     rows = {f"s{stamp}-{number}": item for number, item in enumerate(items, 1)}
 
     # Without the byte-order mark, Excel does not read UTF-8.
-    with sheet.open("x", encoding="utf-8-sig", newline="") as file:
+    with naming_file(sheet), sheet.open("x", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(_COLUMNS)
         for name, item in rows.items():
@@ -57,7 +57,8 @@ def write_sheet(sheet: Path, items: list[Item], figures: dict[str, Any], seed: i
         "figures": figures,
         "rows": {name: [item.decoder, item.prompt_number] for name, item in rows.items()},
     }
-    key_of(sheet).write_text(json.dumps(key) + "\n", encoding="utf-8")
+    with naming_file(key_of(sheet)):
+        key_of(sheet).write_text(json.dumps(key) + "\n", encoding="utf-8")
 
 
 def score_ratings(

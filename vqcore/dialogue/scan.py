@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import count
-from tempfile import TemporaryFile
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError
 from vqcore.progress import Progress
 from vqcore.text.conversations import Dataset, DialogueFile
+from vqcore.text.files import scratch_file
 from vqcore.text.report import Notes, log_notes, some_of
 from vqcore.text.utterances import split_utterance
 from vqcore.text.vocabulary import EOS
@@ -178,7 +178,7 @@ class _Film:
 @contextmanager
 def scan_dataset(dataset: Dataset, settings: Settings, progress: Progress) -> Iterator[Scan]:
     seen = SeenFilms()
-    with TemporaryFile() as ids, TemporaryFile() as pairs, closing(seen.database):
+    with scratch_file() as ids, scratch_file() as pairs, closing(seen.database):
         scan = Scan(ids, pairs, seen, settings)
         scan.read(dataset, progress)
         for number, what in (

@@ -12,7 +12,8 @@ from vqcore.dialogue.likelihood import latent_bounds, reply_nats
 from vqcore.dialogue.model import EncoderDecoder, LanguageModel, LatentVariableModel, Models
 from vqcore.dialogue.pairs import Batch, Epoch, Pairs
 from vqcore.progress import Progress
-from vqcore.training.loop import Stage, Step
+from vqcore.training.loop import Stage
+from vqcore.training.parallel import Step
 
 
 @dataclass

@@ -33,10 +33,14 @@ from vqcore.text.report import Report, report_lines
 from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.folder import CHECKPOINT, CONFIG, RunConfig, RunFolder, checksum
 from vqcore.training.loop import LoopOptions, Trainer
-from vqcore.training.parallel import finish_run
+from vqcore.training.runs import finish_run, train_once
 from vqcore.training.settings import check_choice
 
 _VALIDATION_PAIRS = 10_000  # at most, after each epoch
+
+
+class _DialogueFolder(RunFolder):
+    working_files = TRAINING_FILES
 
 
 @overload
@@ -93,22 +97,15 @@ def train(
     if dry_run:
         with opened() as dataset, scan_dataset(dataset, settings, display) as scan:
             return Corpus(scan, settings, label).report()
-    folder = RunFolder.required(out)
+    folder = _DialogueFolder.required(out)
     ranks.require_same({"the settings": settings})
 
-    with ExitStack() as claimed:
-        with ranks.together():
-            if ranks.rank == 0:
-                if is_path(data) and data != "demo":
-                    folder.check_outside(Path(label))
-                _claim_and_store(folder, opened, label, choices, settings, display, claimed)
-        if folder.finished:
-            display.say(f"{out} is already trained")
-        else:
-            with torch.random.fork_rng([options.device] if options.device.type == "cuda" else []):
-                _fit(folder, options, display)
-        for name in TRAINING_FILES:
-            (folder.path / name).unlink(missing_ok=True)
+    def claim(claimed: ExitStack) -> None:
+        if is_path(data) and data != "demo":
+            folder.check_outside(Path(label))
+        _claim_and_store(folder, opened, label, choices, settings, display, claimed)
+
+    train_once(folder, options, display, claim, partial(_fit, folder, options, display))
     return load(folder.path, device=device)
 
 
@@ -126,7 +123,7 @@ def _claim_and_store(
         dataset = reading.enter_context(opened(by_first_rules))
         config = RunConfig(KIND, settings, {"sha256": dataset.sha256}, {})
         folder.check_free_for(config)
-        if folder.finished or is_stored(folder):
+        if folder.holds(config) and (folder.finished or is_stored(folder)):
             claimed.enter_context(folder.claim(config))
             return
         if by_first_rules:  # it has stored no pairs, so its data is read as a new run's is
@@ -138,7 +135,7 @@ def _claim_and_store(
         facts = {"source": source, "sha256": dataset.sha256, first_rules.READING: choices.given}
         checksums = {name: checksum(text) for name, text in corpus.text_files.items()}
         fresh = RunConfig(KIND, settings, facts | corpus.facts, checksums)
-        claimed.enter_context(folder.claim(config if by_first_rules else fresh))
+        claimed.enter_context(folder.claim(config if folder.holds(config) else fresh))
         _match_config(folder, fresh)
         for line in report_lines(corpus.report()):
             progress.say(line)
@@ -178,5 +175,5 @@ def _fit(folder: RunFolder, options: LoopOptions, progress: Progress) -> None:
     torch.manual_seed(settings.seed)
     models = Models(settings, torch.from_numpy(counts)).to(options.device)
     stages = build_stages(Workspace(models, train_set, valid_set, progress))
-    records = Trainer(models, folder, options, progress).run(stages)
-    finish_run(folder, models, lambda: draw_plots(records), options.ranks, progress)
+    trainer = Trainer(models, folder, options, progress)
+    finish_run(trainer, models, partial(draw_plots, trainer.run(stages)))

@@ -6,7 +6,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from vqcore import dialogue
-from vqcore.errors import UserError, option
+from vqcore.errors import UserError, naming_file, option
 from vqcore.reproduce.tables import Cell, beside, table
 from vqcore.training.plots import png
 
@@ -45,8 +45,10 @@ def reproduce(
     header = "Zipf", "NLL", "Unique %", "Relevance"
     report = table("Table 2, with the paper's figures in brackets", ("Decoder", *header), decoders)
     report += table("Table 4, likewise", ("Radius of z", *header), shells) + "![](shells.png)\n"
-    (out / "shells.png").write_bytes(png(_shells(figures["shells"])))
-    (out / "report.md").write_text(report, encoding="utf-8")
+    files = {"shells.png": png(_shells(figures["shells"])), "report.md": report.encode()}
+    for name, content in files.items():
+        with naming_file(out / name):
+            (out / name).write_bytes(content)
     return report
 
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from vqcore.errors import naming_file
 from vqcore.reproduce.sentence_figures import Results, draw_figures
 from vqcore.reproduce.sentence_plan import LANGUAGE_MODEL, METHODS, SMALL_CODEBOOKS
 from vqcore.reproduce.tables import Cell, beside, table
@@ -12,11 +13,11 @@ _TABLE1 = {"vq": (63.9, 18.7, 276.3), "dvq-ema": (38.8, 21.2, 178.4), "kmeans": 
 
 def write_report(results: Results, out: Path) -> str:
     figures = draw_figures(results)
-    for name, image in figures.items():
-        (out / name).write_bytes(image)
     sections = _table1(results), _compression(results), _codebooks(results), _bounds(results)
     report = "".join(sections) + "".join(f"![]({name})\n" for name in figures)
-    (out / "report.md").write_text(report, encoding="utf-8")
+    for name, content in (figures | {"report.md": report.encode()}).items():
+        with naming_file(out / name):
+            (out / name).write_bytes(content)
     return report
 
 

@@ -19,8 +19,8 @@ from vqcore.sentences.evaluation import (
 )
 from vqcore.sentences.model import SentenceVQVAE, inference_batches, total
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
-from vqcore.training.loop import Stage, Step
-from vqcore.training.parallel import own_part
+from vqcore.training.loop import Stage
+from vqcore.training.parallel import Step, own_part
 
 
 @dataclass

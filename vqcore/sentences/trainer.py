@@ -26,7 +26,7 @@ from vqcore.text.report import Report, example_places, make_report, report_lines
 from vqcore.text.vocabulary import UNK, Vocabulary
 from vqcore.training.folder import CONFIG, RunConfig, RunFolder, checksum
 from vqcore.training.loop import LoopOptions, Record, Trainer
-from vqcore.training.parallel import finish_run
+from vqcore.training.runs import finish_run, train_once
 from vqcore.training.settings import check_choice
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ def train_in(
     with ranks.together():
         if is_path(data) and data != "ptb":
             folder.check_outside(Path(label_of(data)))
-        if not job.choices.given and first_rules.made_run(folder.path / CONFIG):
+        if folder.has_begun and not job.choices.given and first_rules.made_run(folder.path / CONFIG):
             job = replace(job, by_first_rules=True)
         corpus, vocabulary = _read(job)
     if shortage := _shortage_of_vectors(corpus, settings):
@@ -110,22 +110,19 @@ def train_in(
     }
     checksums = {name: checksum(lines) for name, lines in files.items()}
     config = RunConfig(kind, settings, _describe(job, corpus), checksums)
+    ranks.require_same({"the settings": settings, "the text's digest": config.data["sha256"]})
 
-    with ExitStack() as claimed:
-        with ranks.together():
-            if ranks.rank == 0:
-                claimed.enter_context(folder.claim(config))
-                if not folder.finished:
-                    for name, lines in files.items():
-                        folder.write_lines(name, lines)
-        with ranks.together():
-            folder.check_holds(config)
-        if folder.finished:
-            job.progress.say(f"{out} is already trained")
-        else:
-            with torch.random.fork_rng([options.device] if options.device.type == "cuda" else []):
-                workspace = _start(job, corpus, vocabulary)
-                fit(workspace, Trainer(workspace.model, folder, options, job.progress))
+    def claim(claimed: ExitStack) -> None:
+        claimed.enter_context(folder.claim(config))
+        if not folder.finished:
+            for name, lines in files.items():
+                folder.write_lines(name, lines)
+
+    def start_and_fit() -> None:
+        workspace = _start(job, corpus, vocabulary)
+        fit(workspace, Trainer(workspace.model, folder, options, job.progress))
+
+    train_once(folder, options, job.progress, claim, start_and_fit)
 
 
 def _read(job: Job) -> tuple[Corpus, Vocabulary]:
@@ -225,4 +222,4 @@ def fit(workspace: Workspace, trainer: Trainer, done: Sequence[Record] = ()) -> 
         usage = np.bincount(workspace.final_codes[0].values, minlength=settings.codebook_size)
         return draw_plots(records, usage)
 
-    finish_run(trainer.folder, workspace.model, plots, workspace.ranks, workspace.progress)
+    finish_run(trainer, workspace.model, plots)

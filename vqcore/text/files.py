@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from tempfile import TemporaryFile
+from tempfile import TemporaryFile, gettempdir
 from typing import IO, Any, TypeVar
 
-from vqcore.errors import UserError, option
+from vqcore.errors import UserError, is_out_of_room, naming_file, option
 
 Item = TypeVar("Item")
 
@@ -80,7 +80,7 @@ class Source:
             if not self.is_packed:
                 yield stream
                 return
-            with TemporaryFile() as copy:
+            with scratch_file() as copy:
                 shutil.copyfileobj(stream, copy)
                 copy.seek(0)
                 yield copy
@@ -236,9 +236,17 @@ def _too_large(label: str, limit: int = MAX_TEXT_BYTES) -> UserError:
 
 
 @contextmanager
+def scratch_file() -> Iterator[IO[bytes]]:
+    with naming_file(f"a temporary file in {gettempdir()}"), TemporaryFile() as file:
+        yield file
+
+
+@contextmanager
 def _unpacking(label: str) -> Iterator[None]:
     try:
         yield
     except _UNPACKING_ERRORS as error:
+        if is_out_of_room(error):  # for a copy, so the input is not at fault
+            raise
         reason = getattr(error, "strerror", None) or str(error).partition("\n")[0].rstrip(":")
         raise UserError(f"cannot read {label}: {reason}") from error

@@ -16,7 +16,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from vqcore.errors import UserError, option
+from vqcore.errors import UserError, naming_file, option
 
 FORMAT_VERSION = 1
 
@@ -43,6 +43,7 @@ def checksum(lines: list[str]) -> int:
 class RunFolder:
     last_file = WEIGHTS
     other_data = "its text was different"
+    working_files: tuple[str, ...] = ()  # made from the data, and needed only while training
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -57,6 +58,11 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / self.last_file).exists()
 
+    @property
+    def has_begun(self) -> bool:
+        """Until it has stored some of its work, a run gives way to any other of its kind."""
+        return self.finished or (self.path / CHECKPOINT).exists()
+
     @contextmanager
     def claim(self, config: RunConfig) -> Iterator[None]:
         """Start this run here, or go on with it, as the folder's only writer."""
@@ -68,9 +74,14 @@ class RunFolder:
             raise UserError(f"another process is training in {self.path}") from None
         with lock:
             self.check_free_for(config)
-            if not (self.path / CONFIG).exists():
+            if not self.holds(config):
+                self.remove_working_files()
                 self.write_config(config)
             yield
+
+    def remove_working_files(self) -> None:
+        for name in self.working_files:
+            (self.path / name).unlink(missing_ok=True)
 
     def write_config(self, config: RunConfig) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(config)}
@@ -105,7 +116,7 @@ class RunFolder:
     @contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
         partial = self.path / _PARTIAL
-        with partial.open("wb") as file:
+        with naming_file(self.path / name), partial.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -180,13 +191,15 @@ class RunFolder:
                 "where its files would be read as text"
             )
 
-    def check_holds(self, config: RunConfig) -> None:
-        """That every rank sees the run which the first one claimed, and means the same one."""
+    def check_visible(self) -> None:
+        """That this rank sees the run which the first one claimed."""
         if not (self.path / CONFIG).exists():
             raise UserError(
                 f"{self.path} has no {CONFIG}: {option('out')} must be one folder for all ranks"
             )
-        self.check_free_for(config)
+
+    def holds(self, config: RunConfig) -> bool:
+        return (self.path / CONFIG).exists() and not self._changes(config)
 
     def check_free_for(self, config: RunConfig) -> None:
         if not self.path.exists():
@@ -198,19 +211,21 @@ class RunFolder:
                     f"choose another {option('out')}"
                 )
             return
+        if (changes := self._changes(config)) and self.has_begun:
+            shown = "; ".join(changes[:3] + ["..."] * (len(changes) > 3))
+            raise UserError(
+                f"{self.path} holds a different run ({shown}): choose another {option('out')}"
+            )
+
+    def _changes(self, config: RunConfig) -> list[str]:
         stored = self.read_config(config.kind, type(config.settings))
         changes = [
             f"{option(name)} {old}, not {new}"
             for name, new in asdict(config.settings).items()
             if (old := getattr(stored.settings, name)) != new
         ]
-        if not changes and stored.data.get("sha256") != config.data["sha256"]:
-            changes = [self.other_data]
-        if changes:
-            shown = "; ".join(changes[:3] + ["..."] * (len(changes) > 3))
-            raise UserError(
-                f"{self.path} holds a different run ({shown}): choose another {option('out')}"
-            )
+        has_other_data = stored.data.get("sha256") != config.data["sha256"]
+        return changes or [self.other_data] * has_other_data
 
 
 def _tensor_checksum(tensors: dict[str, Tensor]) -> str:

@@ -10,7 +10,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from vqcore.ops.ranks import Ranks
 from vqcore.progress import Progress
 from vqcore.training.device import uses_bfloat16
 from vqcore.training.folder import CHECKPOINT, METRICS, RunFolder
-from vqcore.training.parallel import join_ranks, join_step, share
+from vqcore.training.parallel import Step, across_ranks, join_ranks
 from vqcore.training.precision import cudnn_tf32
 
 Record = dict[str, Any]
@@ -31,12 +31,6 @@ Record = dict[str, Any]
 _DIVERGED_NATS = 30.0
 # Each stage starts a fresh optimizer, whose first steps are large in every direction.
 _WARMUP_STEPS = 20
-
-
-class Step(NamedTuple):
-    objective: Tensor  # what is minimised: a sum over the rows, divided by a constant
-    nats: Tensor  # the batch's negative log-likelihood
-    symbols: int  # how many symbols that covers
 
 
 class Stage(ABC):
@@ -152,19 +146,24 @@ class Trainer:
     def _run_stage(self, stage: Stage, optimizer: torch.optim.Optimizer, place: str) -> None:
         per_epoch = len(stage.batches(np.random.default_rng(0)))
         done = self._epoch.number * per_epoch + self._epoch.step
+        take_step = across_ranks(stage.step, _parameters(optimizer), self.options.ranks)
         with self.progress.bar(f"{place} {stage.name}", stage.epochs * per_epoch, done) as advance:
             while self._epoch.number < stage.epochs:
                 if 0 < self.options.patience <= (stale := self._epochs_since_best(stage)):
                     self.progress.say(f"{place} {stage.name} stops: no gain in {stale} epoch(s)")
                     break
-                self._train_epoch(stage, optimizer, advance)
+                self._train_epoch(stage, take_step, optimizer, advance)
                 record = self._validate(stage)
                 self._epoch = _Epoch(self._epoch.number + 1)
                 self._save(optimizer)
                 self.progress.say(f"{place} {_summary(record, stage.epochs)}")
 
     def _train_epoch(
-        self, stage: Stage, optimizer: torch.optim.Optimizer, advance: Callable[[str], None]
+        self,
+        stage: Stage,
+        take_step: Callable[[Any], Step],
+        optimizer: torch.optim.Optimizer,
+        advance: Callable[[str], None],
     ) -> None:
         epoch, ranks = self._epoch, self.options.ranks
         started = time.monotonic() - epoch.seconds
@@ -173,7 +172,7 @@ class Trainer:
             with torch.no_grad(), self._autocast():
                 stage.begin_epoch(self._seed(0))
         batches = stage.batches(np.random.default_rng(self._seed(1)))
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        parameters = _parameters(optimizer)
 
         self.model.train()
         while epoch.step < len(batches):
@@ -184,12 +183,11 @@ class Trainer:
                 group["lr"] = warmup * stage.learning_rate(epochs_done)
             stage.begin_step(epochs_done)
 
-            batch = batches[epoch.step]
-            with self._autocast():
-                step = stage.step(share(batch, ranks))
             self.model.zero_grad()
+            with self._autocast():
+                step = take_step(batches[epoch.step])
             step.objective.backward()
-            nats, symbols = join_step(parameters, step.nats, step.symbols, len(batch), ranks)
+            nats, symbols = step.nats.item(), step.symbols
             norm = nn.utils.clip_grad_norm_(parameters, self.options.max_gradient_norm)
             self._check_loss(stage, nats / symbols if norm.isfinite() else math.nan)
             optimizer.step()
@@ -278,6 +276,10 @@ class Trainer:
     def _write_metrics(self) -> None:
         # Always the whole file, from the checkpoint's records: no line is torn or comes twice.
         self.folder.write_lines(METRICS, [json.dumps(record) for record in self._records])
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _summary(record: Record, epochs: int) -> str:

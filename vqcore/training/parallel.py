@@ -7,20 +7,25 @@ import atexit
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from vqcore.errors import UserError
 from vqcore.ops.ranks import Ranks
-from vqcore.progress import Progress
 from vqcore.training.device import pick_device
-from vqcore.training.folder import RunFolder
 
 # The others wait while the first rank reads a corpus, which can take hours.
 _LONGEST_WAIT = timedelta(days=1)
+
+
+class Step(NamedTuple):
+    objective: Tensor  # what is minimised: a sum over the rows, divided by a constant
+    nats: Tensor  # the batch's negative log-likelihood
+    symbols: int  # how many symbols that covers
 
 
 def join_ranks(device_name: str) -> tuple[Ranks, torch.device]:
@@ -43,48 +48,27 @@ def own_part(items: Any, ranks: Ranks) -> Any:
     ]
 
 
-def share(batch: Any, ranks: Ranks) -> Any:
-    """This rank's rows. So that none is idle in a step, all take a batch that is too small."""
-    return batch if len(batch) < ranks.size else own_part(batch, ranks)
+class _StepModule(nn.Module):
+    def __init__(self, step: Callable[[Any], Step], parameters: Sequence[nn.Parameter]) -> None:
+        super().__init__()
+        self.forward, self.trained = step, nn.ParameterList(parameters)
 
 
-def join_step(
-    parameters: Sequence[nn.Parameter], nats: Tensor, symbols: int, rows: int, ranks: Ranks
-) -> tuple[float, int]:
-    """Gives `parameters` the gradient of the whole batch of `rows`; returns its nats and symbols.
-
-    Objectives are sums over rows, over an average batch's size, so adding them up averages.
-    """
+def across_ranks(
+    step: Callable[[Any], Step], parameters: Sequence[nn.Parameter], ranks: Ranks
+) -> Callable[[Any], Step]:
+    """`step` on this rank's share of a batch, with the figures and gradient of the whole batch."""
     if ranks.size == 1:
-        return nats.item(), symbols
-    gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-    figures = gradients[0].new_tensor([nats.item(), symbols])
-    reached = gradients[0].new_tensor([p.grad is not None for p in parameters])
-    parts = [figures, reached, *(gradient.flatten() for gradient in gradients)]
-    message = ranks.all_reduce(torch.cat(parts))
-    if rows < ranks.size:
-        message /= ranks.size
-    figures, reached, *gradients = message.split([len(part) for part in parts])
-    for parameter, gradient, is_reached in zip(
-        parameters, gradients, reached.tolist(), strict=True
-    ):
-        # The optimizer skips a parameter with no gradient, but not one whose gradient is zero.
-        parameter.grad = gradient.view_as(parameter) if is_reached else None
-    return figures[0].item(), round(figures[1].item())
+        return step
+    module = DistributedDataParallel(_StepModule(step, parameters), find_unused_parameters=True)
 
+    def shared(batch: Any) -> Step:
+        # So that no rank is idle, all take a batch that is too small to share.
+        shares = ranks.size if len(batch) >= ranks.size else 1
+        own = module(own_part(batch, ranks) if shares > 1 else batch)
+        figures = own.nats.new_tensor([own.nats.item(), own.symbols])
+        nats, symbols = ranks.all_reduce(figures) * shares / ranks.size
+        # Gradients are averaged over the ranks, and the shares' objectives add up.
+        return Step(own.objective * shares, nats, round(symbols.item()))
 
-def finish_run(
-    folder: RunFolder,
-    model: nn.Module,
-    draw_plots: Callable[[], dict[str, bytes]],
-    ranks: Ranks,
-    progress: Progress,
-) -> None:
-    """The first rank writes the plots and the weights, and the others wait for it."""
-    with ranks.together():
-        if ranks.rank == 0:
-            plots = draw_plots()
-            for name, image in plots.items():
-                folder.write(name, image)
-            folder.finish(model)
-            progress.say(f"finished; plots in {folder.path}: {', '.join(plots)}")
+    return shared

@@ -15,10 +15,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vqcore.dialogue.gru import GRU
 from vqcore.dialogue.pairs import Batch
 from vqcore.dialogue.settings import Settings
 from vqcore.text.batching import length_mask
-from vqcore.training.precision import GRU, AutocastSoftmax
+from vqcore.training.precision import AutocastSoftmax
 
 _PADDING = -100
 

@@ -1,6 +1,7 @@
-"""Perplexities, the likelihood bound and code usage."""
+"""Perplexities, the likelihood bound, code usage, and how much of a text comes back."""
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from vqcore.progress import Progress
 from vqcore.sentences.bounds import importance_weighted_nats, summed_nats
 from vqcore.sentences.model import SentenceVQVAE, inference_batches, total
 from vqcore.text.batching import Sequences
-from vqcore.text.vocabulary import UNK
+from vqcore.text.vocabulary import EOS, UNK, Vocabulary
 from vqcore.training.precision import evaluating
 
 
@@ -18,7 +19,7 @@ from vqcore.training.precision import evaluating
 def evaluate(
     model: SentenceVQVAE, sentences: Sequences, progress: Progress, samples: int = 0
 ) -> dict[str, Any]:
-    """The figures that `vqcore sentences eval` prints."""
+    """The likelihoods and the code usage."""
     codes, distance = model.encode(sentences, progress)
     reconstruction = reconstruction_total(model, sentences, codes, progress)
     prior = prior_total(model, codes)
@@ -56,6 +57,24 @@ def evaluate(
             weighted = importance_weighted_nats(model, sentences, samples, progress)
             add_bound("iw", weighted.sum().item())
     return figures
+
+
+def codec_figures(
+    model: SentenceVQVAE, vocabulary: Vocabulary, texts: list[list[str]], progress: Progress
+) -> dict[str, float]:
+    """How much comes back from the codes. Words are compared as text, so <unk> recalls none."""
+    codes, _ = model.encode(Sequences.from_lists(map(vocabulary.encode, texts)), progress)
+    replicas = list(map(vocabulary.decode, model.decode(codes, progress)))
+    pairs = list(zip(texts, replicas, strict=True))
+    words = sum(map(len, texts))
+    bits = len(codes.values) * math.log2(model.settings.codebook_size) / (words + len(texts))
+    table = set(vocabulary.words[EOS + 1 : int(2**bits + 1e-6)])
+    return {
+        "word_accuracy": sum(sum(map(operator.eq, *pair)) for pair in pairs) / words,
+        "sentence_accuracy": sum(text == replica for text, replica in pairs) / len(texts),
+        "bits_per_token": bits,
+        "table_accuracy": sum(word in table for text in texts for word in text) / words,
+    }
 
 
 def reconstruction_total(

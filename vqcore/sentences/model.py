@@ -15,6 +15,7 @@ from vqcore.sentences.posterior import Posterior, divergence, draw, scale_gradie
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.steering import Steering
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
+from vqcore.text.vocabulary import EOS
 from vqcore.training.precision import evaluating
 
 INFERENCE_BATCH = 128
@@ -93,6 +94,17 @@ class SentenceVQVAE(nn.Module):
             kept = length_mask(batch_counts, vectors.shape[1])
             distance += (vectors - quantized)[kept].norm(dim=-1).sum().item()
         return codes, distance
+
+    @evaluating()
+    def decode(self, codes: Sequences, progress: Progress) -> list[list[int]]:
+        """The greedy sentence for each sequence of codes, without its <eos>."""
+        sentences: list[list[int]] = [[]] * len(codes)
+        for rows in progress.track("decoding", inference_batches(codes)):
+            batch, counts = codes.padded(rows, self.device)
+            tokens = self.generator.generate(self.code_vectors(batch), counts)
+            for row, ids in zip(rows, tokens.tolist(), strict=True):
+                sentences[row] = ids[: ids.index(EOS)]
+        return sentences
 
     def reconstruction_nats(
         self, sentences: Sequences, rows: np.ndarray, codes: Sequences, code_rows: np.ndarray

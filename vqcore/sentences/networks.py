@@ -53,15 +53,19 @@ class EncoderLayer(nn.Module):
         size, kernel = settings.encoder_size, settings.kernel_size
         self.stride = stride
         self.dropout = nn.Dropout(settings.dropout)
-        self.left_to_right = LSTM(size, size, batch_first=True)
-        self.right_to_left = LSTM(size, size, batch_first=True)
-        self.convolution = nn.Conv1d(2 * size, size, kernel, stride, padding=kernel // 2)
+        self.has_lstm = settings.encoder_lstm
+        if self.has_lstm:
+            self.left_to_right = LSTM(size, size, batch_first=True)
+            self.right_to_left = LSTM(size, size, batch_first=True)
+        width = 2 * size if self.has_lstm else size
+        self.convolution = nn.Conv1d(width, size, kernel, stride, padding=kernel // 2)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x = self.dropout(x)
-        forwards, _ = self.left_to_right(x)
-        backwards, _ = self.right_to_left(_reverse(x, lengths))
-        x = self.dropout(torch.cat([forwards, _reverse(backwards, lengths)], dim=-1))
+        if self.has_lstm:
+            forwards, _ = self.left_to_right(x)
+            backwards, _ = self.right_to_left(_reverse(x, lengths))
+            x = self.dropout(torch.cat([forwards, _reverse(backwards, lengths)], dim=-1))
         return _convolve(self.convolution, x, lengths), -(-lengths // self.stride)
 
 

@@ -13,8 +13,8 @@ from vqcore.errors import UserError, option
 from vqcore.ops.arguments import any_integer_argument, real_argument
 from vqcore.progress import Progress
 from vqcore.sentences.bounds import MAX_SAMPLES
-from vqcore.sentences.evaluation import evaluate
-from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE, inference_batches
+from vqcore.sentences.evaluation import codec_figures, evaluate
+from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE
 from vqcore.sentences.settings import Settings
 from vqcore.text.batching import Sequences
 from vqcore.text.choices import Choices
@@ -67,19 +67,11 @@ class SentenceRun:
         codes = iter(self._model.encode(ids, self._progress)[0].to_lists())
         return [next(codes) if row else [] for row in rows]
 
-    @evaluating()
     def decode(self, codes: Iterable[Sequence[int]]) -> list[str]:
         """The greedy sentence for each list of codes, as tokens joined by spaces."""
         lines = [self._checked(row, number) for number, row in enumerate(codes, 1)]
-        filled = [index for index, line in enumerate(lines) if line]
-        sequences = Sequences.from_lists(lines[index] for index in filled)
-        sentences = [""] * len(lines)
-        for rows in self._progress.track("decoding", inference_batches(sequences)):
-            batch, counts = sequences.padded(rows, self._model.device)
-            tokens = self._model.generator.generate(self._model.code_vectors(batch), counts)
-            for row, ids in zip(rows, tokens.tolist(), strict=True):
-                sentences[filled[row]] = " ".join(self._vocabulary.decode(ids))
-        return sentences
+        found = iter(self._model.decode(Sequences.from_lists(filter(None, lines)), self._progress))
+        return [" ".join(self._vocabulary.decode(next(found))) if line else "" for line in lines]
 
     def reconstruct(self, sentences: Iterable[str]) -> list[str]:
         return self.decode(self.encode(sentences))
@@ -128,8 +120,10 @@ class SentenceRun:
             lines = self._folder.read_lines(name, self._config)
         else:
             lines = self._read(data, split, encoding, choices)
-        ids = Sequences.from_lists(self._vocabulary.encode(line.split()) for line in lines)
-        return evaluate(self._model, ids, self._progress, samples)
+        texts = [line.split() for line in lines]
+        ids = Sequences.from_lists(map(self._vocabulary.encode, texts))
+        figures = evaluate(self._model, ids, self._progress, samples)
+        return figures | codec_figures(self._model, self._vocabulary, texts, self._progress)
 
     def _read(self, data: Data, split: str, encoding: str, choices: Choices) -> list[str]:
         parts = read_parts(data, encoding, choices)

@@ -32,6 +32,7 @@ class Settings:
     )
     hidden_size: int = setting(256, "Width of the generator and the prior.", low=1, high=8192)
     kernel_size: int = setting(7, "Size of the convolutions: odd.", low=1, high=99)
+    encoder_lstm: bool = setting(True, "Let the encoder see the whole sentence, through LSTMs.")
     softmax: str = setting(
         "adaptive", "The generator's output layer.", ("adaptive", "hierarchical", "full")
     )
@@ -65,6 +66,11 @@ class Settings:
             )
         if self.kernel_size % 2 == 0:
             raise UserError(f"{option('kernel_size')} must be odd, got {self.kernel_size}")
+        if not self.encoder_lstm and self.kernel_size == 1 and self.compression > 1:
+            raise UserError(
+                f"with no LSTM and a {option('kernel_size')} of 1, the encoder would skip words: "
+                f"raise that to 3, or lower {option('compression')} to 1"
+            )
         if self.slices and self.method != "dvq-ema":
             raise UserError(
                 f"{option('slices')} is for {option('method', 'dvq-ema')}, not {self.method}"
@@ -105,6 +111,22 @@ PRESETS = {
         max_sentences=20_000,
     ),
     "small": Settings(),
+    "codec": Settings(
+        codebook_size=4096,
+        compression=1,
+        latent_size=16,
+        encoder_size=64,
+        hidden_size=128,
+        kernel_size=1,
+        encoder_lstm=False,
+        dropout=0.0,
+        word_dropout=0.0,
+        epochs=2,
+        frozen_epochs=1,
+        prior_epochs=1,
+        learning_rate=5e-3,
+        lloyd_iterations=10,
+    ),
     "paper": Settings(
         commitment_weight=0.2,
         seeding_rounds=8,

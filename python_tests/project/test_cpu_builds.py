@@ -2,12 +2,15 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+from vqcore import _C
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 
@@ -59,6 +62,24 @@ def test_the_kernels_are_clean_under_address_and_undefined_sanitizers(tree):
 def test_clang_builds_kernels_that_pass(tree):
     build(tree, CXX="clang++", VQCORE_WERROR="1")
     assert run_tests(tree, "python_tests/ops", "python_tests/softmax") == 0
+
+
+@pytest.mark.skipif("avx512_vnni" not in _C.available_isas(), reason="needs AVX-512 VNNI")
+def test_amx_and_avx_vnni_pass_with_their_own_instructions_replaced(tree):
+    """So that they are tested on a machine that has neither. AVX-512 has the same 256-bit dot."""
+
+    def replace(path, pattern, text):
+        changed, count = re.subn(pattern, lambda _: text, (tree / path).read_text(), flags=re.S)
+        assert count == 1
+        (tree / path).write_text(changed)
+
+    loops = Path(__file__).with_name("software_amx.h").read_text()
+    replace("csrc/cpu/isa/products/amx.h", r"// GCC's own intrinsics.*?\(kShapes\)\);\n}", loops)
+    replace("csrc/cpu/isa/sets/avx_vnni.h", "dpbusd_avx_epi32", "dpbusd_epi32")
+    replace("CMakeLists.txt", r"avx512vnni amx\)", "avx512vnni)")
+    replace("CMakeLists.txt", "avx2 avxvnni", "avx2 avx512vl avx512vnni")
+    build(tree)
+    assert run_tests(tree, "python_tests/ops", "python_tests/softmax", "-k", "amx or avx_vnni") == 0
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="there is one instruction set")

@@ -1,4 +1,4 @@
-// The error bounds of the tensor-core tile products. docs/cuda.md derives them. Each sum starts
+// The tensor-core products' error bounds. docs/cuda-kernels.md derives them. Each sum starts
 // from bias - row_error * code_error and adds -a'.b', which gives a lower bound on the score. With
 // the errors added instead, it gives an upper bound.
 #pragma once

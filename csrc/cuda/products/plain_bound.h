@@ -1,4 +1,4 @@
-// The error bounds of the plain tile product. docs/cuda.md derives them.
+// The error bounds of the plain tile product. docs/cuda-kernels.md derives them.
 #pragma once
 
 #include "cuda/search/metric.h"

@@ -1,4 +1,4 @@
-// What the stages of a search work on, and hand each other. docs/cuda.md has the picture.
+// What the stages of a search work on, and hand each other. docs/cuda-kernels.md has the picture.
 #pragma once
 
 #include "common/metrics/list.h"

@@ -1,4 +1,4 @@
-// What the host versions of CUDA's headers ask of the emulator. docs/cuda.md has the picture.
+// What the host versions of CUDA's headers ask of the emulator. See docs/cuda-kernels.md.
 #pragma once
 
 #include <cstddef>

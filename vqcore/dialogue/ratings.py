@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vqcore.errors import naming_file, UserError, option
+from vqcore.errors import UserError, naming_file, option
 from vqcore.text.files import read_file_lines
 
 RATED_DECODERS = ("lv", "sample")

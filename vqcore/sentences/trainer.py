@@ -98,7 +98,11 @@ def train_in(
     with ranks.together():
         if is_path(data) and data != "ptb":
             folder.check_outside(Path(label_of(data)))
-        if folder.has_begun and not job.choices.given and first_rules.made_run(folder.path / CONFIG):
+        if (
+            folder.has_begun
+            and not job.choices.given
+            and first_rules.made_run(folder.path / CONFIG)
+        ):
             job = replace(job, by_first_rules=True)
         corpus, vocabulary = _read(job)
     if shortage := _shortage_of_vectors(corpus, settings):

@@ -2,7 +2,8 @@
 
 A cluster that too many rows want has a price, and each row takes the centroid whose distance plus
 price is least. The search kernel lists a few such centroids for each row, and an auction among the
-lists (csrc/cpu/k_means/auction.h) finds the prices. A row whose whole list has grown dear is listed again.
+lists (csrc/cpu/k_means/auction.h) finds the prices. A row whose whole list has grown dear is
+listed again.
 """
 
 import math

@@ -188,11 +188,15 @@ void score(const Screen<Real>& screen, const RowBlock<Real>& block, Upcoming upc
   });
 }
 
+template <class Result, class... Arguments>
+Result result_of(Result (*)(Arguments...));
+
 // The multiply-adds and nothing else: the ceiling that the profiler compares with.
 template <class Format>
 double spin(int64_t steps) {
   using Sum = typename Format::Sum;
-  Vector<Sum> sums[kTileRows][kTileVectors] = {};
+  using Sums = decltype(result_of(Format::dot));
+  Sums sums[kTileRows][kTileVectors] = {};
   Sum zeros[kPanelCodes + kTileRows] = {};
   for (int64_t step = 0; step < steps; ++step) {
     // The compiler must take the operands for new at each step, and the sums for wanted.
@@ -206,7 +210,7 @@ double spin(int64_t steps) {
       }
     }
   }
-  Vector<Sum> total{};
+  Sums total{};
 #pragma GCC unroll 32
   for (int i = 0; i < kTileRows * kTileVectors; ++i)
     total += sums[i / kTileVectors][i % kTileVectors];

@@ -67,8 +67,8 @@ struct ShortSums : Bytes {
     }
   }
 
-  static VQ_INLINE Ints dot(Ints sums, Ints codes, Ints row) {
-    return Ints(Shorts(sums) + multiply_bytes(row, codes));
+  static VQ_INLINE Shorts dot(Shorts sums, Ints codes, Ints row) {
+    return sums + multiply_bytes(row, codes);
   }
 };
 

@@ -67,6 +67,10 @@ function(add_instruction_set name processors lanes)
   target_compile_definitions(isa_${name} PRIVATE
     VQCORE_ISA=${name} VQCORE_LANES=${lanes} VQCORE_ISA_HEADER="cpu/isa/sets/${name}.h")
   target_link_libraries(_C PRIVATE isa_${name})
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "${arm}")
+    # GCC would load all of a tile's rows ahead of their products, and spill the sums for them.
+    target_compile_options(isa_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  endif()
   set(runs true)
   foreach(feature ${ARGN})
     if(processors STREQUAL arm)

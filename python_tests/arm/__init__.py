@@ -6,6 +6,7 @@ B, N, d and bytes, and two numbers. The answer is the results' bytes.
 
 import contextlib
 import functools
+import os
 import shutil
 import struct
 import subprocess
@@ -44,6 +45,7 @@ def build():
             ROOT / "csrc/cpu/isa/table.cpp",
             f"-DVQCORE_ISA={name}",
             "-DVQCORE_LANES=4",
+            "-fno-schedule-insns",  # as in CMakeLists.txt
             f'-DVQCORE_ISA_HEADER="cpu/isa/sets/{name}.h"',
             f"-march=armv8.2-a+{feature}" if feature else "-march=armv8-a",
         ]
@@ -67,7 +69,8 @@ def build():
 def _server(isa):
     """It is asked for the fastest, so that the choice at run time is tested too."""
     command = ["qemu-aarch64", "-cpu", ISAS[isa][1], build(), next(iter(ISAS))]
-    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    poisoned = os.environ | {"MALLOC_PERTURB_": "165"}  # so that unwritten memory is not zero
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=poisoned)
     assert server.stdout.readline().decode() == f"{isa}\n"
     return server
 

@@ -33,7 +33,7 @@ def test_the_inner_loop_has_no_spill(isa, instruction):
     ]
     text = subprocess.run(command, check=True, capture_output=True, text=True).stdout
     kernel = next(
-        part for part in text.split("\n\n") if re.match(r".*score_rows.*Byte.*Li6E", part)
+        part for part in text.split("\n\n") if re.match(r".*score_rows.*Byte.*Li6E.*>:", part)
     )
     lines = {int(at, 16): rest for at, rest in re.findall(r"^ *(\w+):\t(.*)", kernel, re.MULTILINE)}
     loops = [

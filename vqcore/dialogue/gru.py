@@ -69,6 +69,11 @@ class _Recurrence(torch.autograd.Function):
 class GRU(precision.GRU):
     """One layer, over (T, B, E) inputs. Its weights and results are those of torch's."""
 
+    weight_ih_l0: Tensor
+    weight_hh_l0: Tensor
+    bias_ih_l0: Tensor
+    bias_hh_l0: Tensor
+
     def forward(self, x: Any, state: Any = None) -> Any:
         if not x.is_cpu:
             return super().forward(x, state)

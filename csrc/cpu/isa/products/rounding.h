@@ -143,7 +143,9 @@ VQ_INLINE Rounded round_vectors(const Vectors<Real> given, uint32_t* words) {
       store(reinterpret_cast<Element*>(words + r * stride) + i,
             __builtin_convertvector(rounded + Sum(kOffset), Vector<Element>));
     };
-    if constexpr (Format::kWordPadding == kLanes) store(words + (r + 1) * stride - kLanes, Ints{});
+    if constexpr (constexpr int kPadding = Format::kWordPadding; kPadding > 1) {
+      store(words + r * stride + row_words<Format>(dim) - kPadding, Vector<uint32_t, kPadding>{});
+    }
     if (r < given.count) given.for_each_part(r, round);
     squares[r] = square, residuals[r] = residual, sums[r] = sum;
   }

@@ -8,7 +8,7 @@ import pytest
 from scale.process_groups import LOOPBACK
 
 from vqcore.dialogue import settings as dialogue
-from vqcore.sentences import settings as sentences
+from vqcore.sentences import presets as sentences
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -12,7 +12,7 @@ from toy_corpus import TINY, as_flags
 
 import vqcore
 from vqcore.cli import main
-from vqcore.sentences.settings import PRESETS
+from vqcore.sentences.presets import PRESETS
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def test_every_preset_field_is_a_flag(cli, monkeypatch):
     monkeypatch.setattr("vqcore.sentences.train", lambda *_, **options: seen.update(options))
     fields = asdict(PRESETS["paper"])
     valued = {name: value for name, value in fields.items() if not isinstance(value, bool)}
-    flags = [*as_flags(valued), "--no-tie-embeddings", "--no-use-length", "--encoder-lstm"]
+    flags = [*as_flags(valued), "--no-tie-embeddings", "--no-use-length"]
     assert cli("train", "--data=ptb", "--out=run", *flags)[0] == 0
     assert seen.items() >= fields.items()
     assert cli("train", "--help")[0] == 0

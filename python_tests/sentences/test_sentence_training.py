@@ -92,15 +92,17 @@ def test_a_finished_folder_holds_everything_and_no_checkpoint(trained_folder):
         {"method": "vq", "compression": 4, "precision": "float32"},
         {"method": "dvq-ema", "codebook_size": 27},
         {"method": "stochastic", "rate": 6},
+        {"encoder": "word", "prior": "words", "frozen_epochs": 0, "prior_epochs": 8},
+        {"encoder": "word", "compression": 1, "pretrain_epochs": 0},
         {"preset": "paper", "frozen_epochs": 0, "compression": 8, "codebook_size": 4},
     ],
     ids=str,
 )
 def test_every_method_trains_and_resumes_exactly(toy_file, tmp_path, monkeypatch, changes):
     run = train(toy_file, tmp_path / "whole", **changes)
-    # The joint stage's loss includes the rate, which that of pretraining lacks.
-    other = "pretrain" if changes.get("method") == "stochastic" else "prior"
-    losses = [r["train_loss"] for r in records(tmp_path / "whole") if r["stage"] != other]
+    # Some stages' losses include the rate, and compare only with each other.
+    epochs = [r for r in records(tmp_path / "whole") if r["stage"] != "prior"]
+    losses = [r["train_loss"] for r in [r for r in epochs if "rate_nats" in r] or epochs]
     assert losses[-1] < losses[0]
     [codes] = run.encode(["A fox finds bread at dawn."])
     assert len(codes) == 8 // changes.get("compression", 2)

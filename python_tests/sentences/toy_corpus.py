@@ -8,6 +8,9 @@ THINGS = ["a lantern", "the ladder", "two pears", "an old map", "bread", "the ke
 ENDINGS = [".", "!", " at dawn.", " in the rain.", ", they say.", " near the mill, slowly."]
 
 TINY = {
+    "encoder": "sentence",
+    "prior": "codes",
+    "word_dropout": 0.1,
     "codebook_size": 16,
     "latent_size": 6,
     "encoder_size": 8,

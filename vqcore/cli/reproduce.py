@@ -9,7 +9,7 @@ from vqcore.cli.options import Device, Encoding
 from vqcore.cli.output import print_lines
 from vqcore.cli.presets import given, with_preset_flags
 from vqcore.dialogue.settings import PRESETS as DIALOGUE_PRESETS
-from vqcore.sentences.settings import PRESETS as SENTENCE_PRESETS
+from vqcore.reproduce.sentence_plan import PRESETS as SENTENCE_PRESETS
 
 Preset = Annotated[str, typer.Option(help="quick, small or paper.")]
 Out = Annotated[

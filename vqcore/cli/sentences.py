@@ -27,7 +27,7 @@ from vqcore.cli.options import (
 from vqcore.cli.output import Json, print_figures, print_lines, print_report
 from vqcore.cli.presets import given, with_preset_flags
 from vqcore.errors import UserError
-from vqcore.sentences.settings import PRESETS
+from vqcore.sentences.presets import PRESETS
 
 app = typer.Typer(help="Train and use a VQ-VAE of sentences.", no_args_is_help=True)
 

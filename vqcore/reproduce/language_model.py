@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vqcore.sentences.model import inference_batches, total
+from vqcore.sentences.model import inference_batches, new_generator, total
 from vqcore.sentences.networks import Generator
 from vqcore.sentences.run import TEST_FILE, VOCABULARY_FILE
 from vqcore.sentences.settings import Settings
@@ -33,7 +33,7 @@ def evaluate_language_model(path: Path, device: torch.device) -> dict[str, float
     folder = RunFolder(path)
     config = folder.read_config(KIND, Settings)
     vocabulary = Vocabulary(folder.read_lines(VOCABULARY_FILE, config))
-    generator = Generator(config.settings, len(vocabulary))
+    generator = new_generator(config.settings, len(vocabulary))
     folder.load_weights(generator)
     generator.to(device).eval()
     lines = folder.read_lines(TEST_FILE, config)

@@ -4,6 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from vqcore.sentences import presets
+
+# Those with the paper's encoder and prior.
+PRESETS = {
+    "quick": presets.PRESETS["quick"],
+    "small": presets.PRESETS["classic"],
+    "paper": presets.PRESETS["paper"],
+}
 METHODS = ("vq", "dvq-ema", "kmeans")
 SMALL_CODEBOOKS = (16, 36, 64)
 LANGUAGE_MODEL = "language-model"

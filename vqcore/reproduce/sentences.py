@@ -14,10 +14,9 @@ from vqcore.errors import UserError, option
 from vqcore.progress import Progress
 from vqcore.reproduce.language_model import evaluate_language_model, train_language_model
 from vqcore.reproduce.pretraining import read_records, train_with_shared_pretraining
-from vqcore.reproduce.sentence_plan import LANGUAGE_MODEL, Experiment, experiments
+from vqcore.reproduce.sentence_plan import LANGUAGE_MODEL, PRESETS, Experiment, experiments
 from vqcore.reproduce.sentence_report import write_report
 from vqcore.sentences.run import TEST_FILE
-from vqcore.sentences.settings import PRESETS
 from vqcore.sentences.trainer import Job
 from vqcore.text import first_rules
 from vqcore.training.folder import CONFIG, RunFolder

@@ -141,8 +141,8 @@ def _joint_nats(model: SentenceVQVAE, tokens: Tensor, lengths: Tensor, codes: Te
         owners.split(INFERENCE_BATCH), codes.flatten(0, 1).split(INFERENCE_BATCH), strict=True
     ):
         counts = torch.full_like(rows, part.shape[1])
-        words = model.generator(model.code_vectors(part), counts, tokens[rows], lengths[rows])
-        parts.append(words.double() + model.prior(part, counts).double())
+        words, prior = model.joint_nats(part, counts, tokens[rows], lengths[rows])
+        parts.append(words.double() + prior.double())
     return torch.cat(parts).view(codes.shape[:2]).cpu()
 
 

@@ -21,11 +21,11 @@ def evaluate(
 ) -> dict[str, Any]:
     """The likelihoods and the code usage."""
     codes, distance = model.encode(sentences, progress)
-    reconstruction = reconstruction_total(model, sentences, codes, progress)
-    prior = prior_total(model, codes)
+    reconstruction, prior = joint_totals(model, sentences, codes, progress)
     tokens = len(sentences.values)
     reconstruction_ppl = math.exp(reconstruction / tokens)
-    prior_ppl = math.exp(prior / (len(codes.values) + len(codes)))
+    end_symbols = 0 if model.settings.prior == "words" else len(codes)
+    prior_ppl = math.exp(prior / (len(codes.values) + end_symbols))
     figures = {
         "sentences": len(sentences),
         "tokens": tokens,
@@ -82,6 +82,17 @@ def reconstruction_total(
 ) -> float:
     batches = progress.track("scoring", inference_batches(sentences))
     return total(model.reconstruction_nats(sentences, rows, codes, rows) for rows in batches)
+
+
+def joint_totals(
+    model: SentenceVQVAE, sentences: Sequences, codes: Sequences, progress: Progress
+) -> tuple[float, float]:
+    """The nats of -log p(x, z) that go on the words, and on the codes."""
+    terms = [
+        model.joint_nats(*codes.padded(rows, model.device), *sentences.padded(rows, model.device))
+        for rows in progress.track("scoring", inference_batches(sentences))
+    ]
+    return total(words for words, _ in terms), total(prior for _, prior in terms)
 
 
 def prior_total(model: SentenceVQVAE, codes: Sequences) -> float:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from vqcore.nn import VectorQuantizer
 from vqcore.progress import Progress
+from vqcore.sentences.interleaved import InterleavedGenerator, InterleavedPrior
 from vqcore.sentences.networks import Encoder, Generator, Prior
 from vqcore.sentences.posterior import Posterior, divergence, draw, scale_gradient, straight_through
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.steering import Steering
+from vqcore.sentences.word_encoder import WordEncoder
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
 from vqcore.text.vocabulary import EOS
 from vqcore.training.precision import evaluating
@@ -27,6 +29,10 @@ _UPDATES: dict[str, Any] = {
 }
 
 
+def new_generator(settings: Settings, num_words: int) -> Generator:
+    return (InterleavedGenerator if settings.prior == "words" else Generator)(settings, num_words)
+
+
 class SentenceVQVAE(nn.Module):
     """The names of the parameters are part of the stored format."""
 
@@ -34,9 +40,10 @@ class SentenceVQVAE(nn.Module):
         super().__init__()
         self.settings = settings
         slices, codes_per_slice = settings.codebook_layout()
-        self.encoder = Encoder(settings, num_words)
-        self.generator = Generator(settings, num_words)
-        self.prior = Prior(settings)
+        encoder = WordEncoder if settings.encoder == "word" else Encoder
+        self.encoder = encoder(settings, num_words)
+        self.generator = new_generator(settings, num_words)
+        self.prior = InterleavedPrior(settings) if settings.prior == "words" else Prior(settings)
         # Last, so that one seed gives all methods the same networks.
         self.quantizer = VectorQuantizer(
             settings.latent_size,
@@ -117,6 +124,32 @@ class SentenceVQVAE(nn.Module):
 
     def prior_nats(self, codes: Sequences, rows: np.ndarray) -> Tensor:
         return self.prior(*codes.padded(rows, self.device))
+
+    def joint_nats(
+        self, codes: Tensor, counts: Tensor, tokens: Tensor, lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The parts of each sentence's -log p(x, z) that go on its words and on its codes."""
+        arguments = self.code_vectors(codes), counts, tokens, lengths
+        if isinstance(self.generator, InterleavedGenerator):
+            nats, states = self.generator.nats_and_states(*arguments)
+            return nats, self.prior(states, codes, counts)
+        return self.generator(*arguments), self.prior(codes, counts)
+
+    def sample(
+        self, count: int, max_codes: int, temperature: float, generator: torch.Generator
+    ) -> list[list[int]]:
+        """Sequences of 1 to `max_codes` codes. `generator` is a CPU one, whatever the device."""
+        if isinstance(self.prior, Prior):
+            return self.prior.sample(count, max_codes, temperature, generator)
+        every_code = torch.arange(self.settings.codebook_size, device=self.device)
+        return cast(InterleavedGenerator, self.generator).sample(
+            self.prior,
+            self.code_vectors(every_code[None])[0],
+            count,
+            max_codes,
+            temperature,
+            generator,
+        )
 
     def elbo_terms(
         self,

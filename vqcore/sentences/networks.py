@@ -4,7 +4,7 @@ Shapes: B sentences of up to T tokens (with <eos>) and S = ceil(T / C) codes of 
 Padding is on the right, and no network lets it reach a real position.
 """
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from vqcore.sentences.settings import Settings
 from vqcore.sentences.softmax import TwoLevelSoftmax, WordSoftmax
 from vqcore.text.batching import length_mask
 from vqcore.text.vocabulary import EOS
+from vqcore.training.dropout import Dropout
 from vqcore.training.precision import LSTM
 
 # On Penn Treebank these take a fifth of a full softmax's multiplications. Stored runs need them.
@@ -41,6 +42,13 @@ def _reverse(x: Tensor, lengths: Tensor) -> Tensor:
     return x.flatten(0, 1).index_select(0, rows.flatten()).view_as(x)
 
 
+def draw_symbols(logits: Tensor, temperature: float, generator: torch.Generator) -> Tensor:
+    """One a row, on the CPU, by a form of the Gumbel-max trick that holds at temperature 0."""
+    logits = logits.cpu().double()
+    noise = torch.empty_like(logits).exponential_(generator=generator).log()
+    return (logits - temperature * noise).argmax(-1)
+
+
 class EncoderLayer(nn.Module):
     """A bidirectional LSTM, then a strided convolution.
 
@@ -52,20 +60,16 @@ class EncoderLayer(nn.Module):
         super().__init__()
         size, kernel = settings.encoder_size, settings.kernel_size
         self.stride = stride
-        self.dropout = nn.Dropout(settings.dropout)
-        self.has_lstm = settings.encoder_lstm
-        if self.has_lstm:
-            self.left_to_right = LSTM(size, size, batch_first=True)
-            self.right_to_left = LSTM(size, size, batch_first=True)
-        width = 2 * size if self.has_lstm else size
-        self.convolution = nn.Conv1d(width, size, kernel, stride, padding=kernel // 2)
+        self.dropout = Dropout(settings.dropout)
+        self.left_to_right = LSTM(size, size, batch_first=True)
+        self.right_to_left = LSTM(size, size, batch_first=True)
+        self.convolution = nn.Conv1d(2 * size, size, kernel, stride, padding=kernel // 2)
 
     def forward(self, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         x = self.dropout(x)
-        if self.has_lstm:
-            forwards, _ = self.left_to_right(x)
-            backwards, _ = self.right_to_left(_reverse(x, lengths))
-            x = self.dropout(torch.cat([forwards, _reverse(backwards, lengths)], dim=-1))
+        forwards, _ = self.left_to_right(x)
+        backwards, _ = self.right_to_left(_reverse(x, lengths))
+        x = self.dropout(torch.cat([forwards, _reverse(backwards, lengths)], dim=-1))
         return _convolve(self.convolution, x, lengths), -(-lengths // self.stride)
 
 
@@ -102,7 +106,7 @@ class Generator(nn.Module):
             nn.Conv1d(width, self.stretch * size, kernel, padding=kernel // 2) for width in inputs
         )
         self.embedding = None if settings.tie_embeddings else _embedding(num_words, hidden)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.lstm = LSTM(hidden + size, hidden, batch_first=True)
         cutoffs = ADAPTIVE_CUTOFFS if settings.softmax == "adaptive" else ()
         self.softmax = (
@@ -113,18 +117,9 @@ class Generator(nn.Module):
 
     def forward(self, vectors: Tensor, counts: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
         """-log p(x | z) of each sentence, (B,), from (B, S, d) vectors and (B, T) tokens."""
-        width = tokens.shape[1]
-        words = self._embed(F.pad(tokens[:, :-1], (1, 0), value=EOS))
-        if self.training:
-            words = words * (torch.rand(*tokens.shape, 1, device=words.device) >= self.word_dropout)
-        context = self._upsample(vectors, counts)[:, :width]
-        hidden, _ = self.lstm(self.dropout(torch.cat([words.to(context), context], dim=-1)))
-
-        may_end, must_end = self._endings(counts, width)
-        rows = (length_mask(lengths, width) & ~must_end).flatten().nonzero()[:, 0]
-        hidden = self.dropout(hidden.flatten(0, 1).index_select(0, rows))  # (N, H)
-        nats = self.softmax(hidden, tokens.flatten()[rows], may_end.flatten()[rows])
-        return nats.new_zeros(tokens.numel()).index_copy(0, rows, nats).view_as(tokens).sum(1)
+        words = self._previous_words(tokens)
+        hidden, _ = self._read(words, self._upsample(vectors, counts)[:, : tokens.shape[1]])
+        return self._score(hidden, counts, tokens, lengths)
 
     def generate(self, vectors: Tensor, counts: Tensor) -> Tensor:
         """Greedy decoding: (B, S * C) tokens, all <eos> from the end of a sentence on."""
@@ -135,12 +130,29 @@ class Generator(nn.Module):
         word, state = tokens[:, 0], None
         ended = torch.zeros_like(word, dtype=torch.bool)
         for step in range(width):
-            inputs = torch.cat([self._embed(word), context[:, step]], dim=-1)
-            hidden, state = self.lstm(inputs[:, None], state)
+            hidden, state = self._read(self._embed(word)[:, None], context[:, step, None], state)
             word = self.softmax.log_prob(hidden[:, 0], may_end[:, step]).argmax(-1)
             ended |= (word == EOS) | (step == counts * self.compression - 1)
             tokens[:, step] = word.masked_fill(ended, EOS)
         return tokens
+
+    def _previous_words(self, tokens: Tensor) -> Tensor:
+        words = self._embed(F.pad(tokens[:, :-1], (1, 0), value=EOS))
+        if self.training:
+            words = words * (torch.rand(*tokens.shape, 1, device=words.device) >= self.word_dropout)
+        return words
+
+    def _read(self, words: Tensor, context: Tensor, memory: Any = None) -> tuple[Tensor, Any]:
+        """The softmax's (B, T, H) input, and the LSTM's memory after it."""
+        return self.lstm(self.dropout(torch.cat([words.to(context), context], dim=-1)), memory)
+
+    def _score(self, hidden: Tensor, counts: Tensor, tokens: Tensor, lengths: Tensor) -> Tensor:
+        width = tokens.shape[1]
+        may_end, must_end = self._endings(counts, width)
+        rows = (length_mask(lengths, width) & ~must_end).flatten().nonzero()[:, 0]
+        hidden = self.dropout(hidden.flatten(0, 1).index_select(0, rows))  # (N, H)
+        nats = self.softmax(hidden, tokens.flatten()[rows], may_end.flatten()[rows])
+        return nats.new_zeros(tokens.numel()).index_copy(0, rows, nats).view_as(tokens).sum(1)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, (self.embedding or self.softmax).weight)
@@ -166,7 +178,7 @@ class Prior(nn.Module):
         super().__init__()
         self.end = settings.codebook_size
         self.embedding = _embedding(self.end + 1, settings.hidden_size)
-        self.dropout = nn.Dropout(settings.dropout)
+        self.dropout = Dropout(settings.dropout)
         self.lstm = LSTM(settings.hidden_size, settings.hidden_size, batch_first=True)
         self.output = nn.Linear(settings.hidden_size, self.end + 1)
 
@@ -196,12 +208,10 @@ class Prior(nn.Module):
         ended = torch.zeros(count, dtype=torch.bool)
         for step in range(max_codes):
             hidden, state = self.lstm(self.embedding(code.to(device))[:, None], state)
-            logits = self.output(hidden[:, 0]).cpu().double()
+            logits = self.output(hidden[:, 0])
             if step == 0:
                 logits[:, self.end] = -torch.inf
-            # The Gumbel-max trick, in a form that still holds at temperature 0.
-            noise = torch.empty_like(logits).exponential_(generator=generator).log()
-            codes[:, step] = code = (logits - temperature * noise).argmax(-1)
+            codes[:, step] = code = draw_symbols(logits, temperature, generator)
             ended |= code == self.end
             if ended.all():
                 break

@@ -19,8 +19,8 @@ def draw_plots(records: list[Record], usage: np.ndarray) -> dict[str, bytes]:
 
 
 def _loss(records: list[Record]) -> Figure:
-    if records[-1]["stage"] == "joint":
-        return _joint_loss([record for record in records if record["stage"] == "joint"])
+    if "rate_nats" in records[-1]:
+        return _joint_loss([record for record in records if "rate_nats" in record])
     figure = Figure((10, 4), layout="constrained")
     words, codes = figure.add_subplot(121), figure.add_subplot(122)
     _curves(words, [record for record in records if record["stage"] != "prior"])
@@ -34,7 +34,7 @@ def _joint_loss(records: list[Record]) -> Figure:
     figure = Figure((10, 4), layout="constrained")
     bound, rate = figure.add_subplot(121), figure.add_subplot(122)
     _curves(bound, records)
-    bound.set(title="Negative ELBO", ylabel="nats a token")
+    bound.set(title="The bound", ylabel="nats a token")
     rate.plot([r["epoch"] for r in records], [r["rate_nats"] for r in records], "o-")
     rate.set(title="Rate, validation set", ylabel="nats a sentence")
     count_epochs(rate)

@@ -93,7 +93,7 @@ class SentenceRun:
         codes = []
         for start in self._progress.track("sampling", range(0, count, INFERENCE_BATCH)):
             size = min(INFERENCE_BATCH, count - start)
-            codes += self._model.prior.sample(size, self._max_codes, temperature, generator)
+            codes += self._model.sample(size, self._max_codes, temperature, generator)
         return self.decode(codes)
 
     def evaluate(

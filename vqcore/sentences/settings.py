@@ -1,4 +1,4 @@
-"""The settings of a sentence model, and the presets."""
+"""The settings of a sentence model."""
 
 from dataclasses import dataclass
 
@@ -32,7 +32,8 @@ class Settings:
     )
     hidden_size: int = setting(256, "Width of the generator and the prior.", low=1, high=8192)
     kernel_size: int = setting(7, "Size of the convolutions: odd.", low=1, high=99)
-    encoder_lstm: bool = setting(True, "Let the encoder see the whole sentence, through LSTMs.")
+    encoder: str = setting("sentence", "What the encoder sees at once.", ("sentence", "word"))
+    prior: str = setting("codes", "What the prior sees of the past.", ("codes", "words"))
     softmax: str = setting(
         "adaptive", "The generator's output layer.", ("adaptive", "hierarchical", "full")
     )
@@ -66,10 +67,10 @@ class Settings:
             )
         if self.kernel_size % 2 == 0:
             raise UserError(f"{option('kernel_size')} must be odd, got {self.kernel_size}")
-        if not self.encoder_lstm and self.kernel_size == 1 and self.compression > 1:
+        if self.method != "kmeans" and (self.encoder, self.prior) != ("sentence", "codes"):
             raise UserError(
-                f"with no LSTM and a {option('kernel_size')} of 1, the encoder would skip words: "
-                f"raise that to 3, or lower {option('compression')} to 1"
+                f"{option('encoder', 'word')} and {option('prior', 'words')} are for "
+                f"{option('method', 'kmeans')}, not {self.method}"
             )
         if self.slices and self.method != "dvq-ema":
             raise UserError(
@@ -85,6 +86,13 @@ class Settings:
     def codebook_layout(self) -> tuple[int, int]:
         """The number of slices, and of codes in each."""
         size = self.codebook_size
+        if self.encoder == "word":
+            if (root := round(size ** (1 / self.compression))) ** self.compression != size:
+                raise UserError(
+                    f"{option('encoder', 'word')} needs a {option('codebook_size')} of "
+                    f"n ** {self.compression}, for n choices at each word; got {size}"
+                )
+            return self.compression, root
         if self.method != "dvq-ema":
             return 1, size
         for slices in [self.slices] if self.slices else range(2, size.bit_length()):
@@ -94,57 +102,3 @@ class Settings:
             f"dvq-ema needs a {option('codebook_size')} of n ** {self.slices or 'slices'}, "
             f"such as 256 in 2 slices or 1000 in 3; got {size}"
         )
-
-
-PRESETS = {
-    "quick": Settings(
-        latent_size=24,
-        encoder_size=64,
-        hidden_size=128,
-        dropout=0.1,
-        epochs=4,
-        frozen_epochs=1,
-        prior_epochs=4,
-        batch_size=32,
-        learning_rate=5e-3,
-        lloyd_iterations=20,
-        max_sentences=20_000,
-    ),
-    "small": Settings(),
-    "codec": Settings(
-        codebook_size=4096,
-        compression=1,
-        latent_size=16,
-        encoder_size=64,
-        hidden_size=128,
-        kernel_size=1,
-        encoder_lstm=False,
-        dropout=0.0,
-        word_dropout=0.0,
-        epochs=2,
-        frozen_epochs=1,
-        prior_epochs=1,
-        learning_rate=5e-3,
-        lloyd_iterations=10,
-    ),
-    "paper": Settings(
-        commitment_weight=0.2,
-        seeding_rounds=8,
-        oversampling=4.0,
-        lloyd_iterations=100,
-        latent_size=96,
-        encoder_size=512,
-        hidden_size=512,
-        softmax="full",
-        tie_embeddings=False,
-        use_length=False,
-        dropout=0.4,
-        pretrain_epochs=2,
-        epochs=30,
-        frozen_epochs=0,
-        prior_epochs=30,
-        patience=5,
-        batch_size=64,
-        learning_rate=1e-3,
-    ),
-}

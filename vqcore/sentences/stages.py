@@ -14,6 +14,7 @@ from vqcore.progress import Progress
 from vqcore.sentences.evaluation import (
     codebook_figures,
     elbo_totals,
+    joint_totals,
     prior_total,
     reconstruction_total,
 )
@@ -51,6 +52,15 @@ def build_stages(workspace: Workspace) -> list[Stage]:
     if settings.method == "stochastic":
         epochs = span - settings.pretrain_epochs
         stages.append(JointTraining(workspace, epochs, settings.pretrain_epochs, span))
+    elif settings.prior == "words":
+        # The prior has no stage of its own here, so the last one is never left out.
+        epochs = settings.frozen_epochs + settings.prior_epochs
+        span = before_frozen + epochs
+        stages = [
+            Pretraining(workspace, settings.pretrain_epochs, 0, span),
+            QuantizedTraining(workspace, settings.epochs, settings.pretrain_epochs, span),
+            InterleavedTraining(workspace, epochs, before_frozen, span),
+        ]
     else:
         stages += [
             QuantizedTraining(workspace, settings.epochs, settings.pretrain_epochs, span),
@@ -242,6 +252,28 @@ class FrozenTraining(_OnFinalCodes):
         progress = self.workspace.progress
         nats = reconstruction_total(self.model, self.valid, self.valid_codes, progress)
         return {"valid_loss": nats / len(self.valid.values)}
+
+
+class InterleavedTraining(_OnFinalCodes):
+    """The generator and the prior together, on the whole bound, as they share an LSTM."""
+
+    name = "interleaved"
+    trained_parts = ("generator", "prior")
+
+    def step(self, batch: np.ndarray) -> Step:
+        device = self.model.device
+        words, prior = self.model.joint_nats(
+            *self.train_codes.padded(batch, device), *self.train.padded(batch, device)
+        )
+        return self._weigh(words + prior, self.train.lengths, batch)
+
+    def validate(self) -> dict[str, float]:
+        progress = self.workspace.progress
+        words, prior = joint_totals(self.model, self.valid, self.valid_codes, progress)
+        return {
+            "valid_loss": (words + prior) / len(self.valid.values),
+            "rate_nats": prior / len(self.valid),
+        }
 
 
 class PriorTraining(_OnFinalCodes):

@@ -14,9 +14,11 @@ import torch
 from vqcore.errors import UserError, option
 from vqcore.progress import Progress
 from vqcore.sentences.model import SentenceVQVAE
+from vqcore.sentences.presets import choose_settings
 from vqcore.sentences.run import KIND, TEST_FILE, VALID_FILE, VOCABULARY_FILE, SentenceRun, load
-from vqcore.sentences.settings import PRESETS, Settings
+from vqcore.sentences.settings import Settings
 from vqcore.sentences.stages import Workspace, build_stages
+from vqcore.sentences.word_encoder import WordEncoder
 from vqcore.text import first_rules
 from vqcore.text.batching import Sequences
 from vqcore.text.choices import NO_CHOICES, Choices
@@ -27,7 +29,6 @@ from vqcore.text.vocabulary import UNK, Vocabulary
 from vqcore.training.folder import CONFIG, RunConfig, RunFolder, checksum
 from vqcore.training.loop import LoopOptions, Record, Trainer
 from vqcore.training.runs import finish_run, train_once
-from vqcore.training.settings import check_choice
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +62,7 @@ def train(
     With `dry_run`, nothing is trained or written, and the result says what was read.
     `overrides` set fields of the preset, such as `method="vq"` or `codebook_size=64`.
     """
-    check_choice("preset", preset, tuple(PRESETS))
-    settings = replace(PRESETS[preset], **overrides)
+    settings = choose_settings(preset, overrides, None if dry_run else _stored_settings(out))
     options = LoopOptions.choose(settings, device, precision, checkpoint_seconds)
     display = Progress(progress and options.ranks.rank == 0)
     choices = Choices(text_column, split_sentences=split_sentences)
@@ -75,6 +75,12 @@ def train(
     folder = RunFolder.required(out)
     train_in(folder.path, job, fit)
     return load(folder.path, device=device)
+
+
+def _stored_settings(out: str | Path | None) -> Settings | None:
+    folder = RunFolder.required(out)
+    is_run = folder.has_begun and (folder.path / CONFIG).exists()
+    return folder.read_config(KIND, Settings).settings if is_run else None
 
 
 @dataclass(frozen=True)
@@ -209,6 +215,8 @@ def _start(job: Job, corpus: Corpus, vocabulary: Vocabulary) -> Workspace:
     model = SentenceVQVAE(settings, len(vocabulary))
     word_counts = np.bincount(train_set.values, minlength=len(vocabulary))
     model.generator.softmax.start_at_unigram(torch.from_numpy(word_counts))
+    if isinstance(model.encoder, WordEncoder):
+        model.encoder.start_at_neighbours(torch.from_numpy(train_set.values).long())
     return Workspace(model.to(options.device), train_set, valid_set, job.progress, options.ranks)
 
 
@@ -218,7 +226,8 @@ def fit(workspace: Workspace, trainer: Trainer, done: Sequence[Record] = ()) -> 
 
     settings = workspace.model.settings
     workspace.progress.say(
-        f"{settings.method} with K = {settings.codebook_size}, C = {settings.compression}"
+        f"{settings.method} with K = {settings.codebook_size}, C = {settings.compression}; "
+        f"the encoder sees a {settings.encoder}, and the prior {settings.prior}"
     )
     records = trainer.run(build_stages(workspace), done)
 

@@ -5,7 +5,7 @@
 // CuTe's own header comes first.
 #include "cuda/products/wgmma_descriptor.h"
 #include "cuda/search/packed.h"
-#include "hopper.h"
+#include "wgmma_layouts.h"
 
 int main() {
   using namespace cute;

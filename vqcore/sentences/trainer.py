@@ -215,7 +215,7 @@ def _start(job: Job, corpus: Corpus, vocabulary: Vocabulary) -> Workspace:
     model = SentenceVQVAE(settings, len(vocabulary))
     word_counts = np.bincount(train_set.values, minlength=len(vocabulary))
     model.generator.softmax.start_at_unigram(torch.from_numpy(word_counts))
-    if isinstance(model.encoder, WordEncoder):
+    if isinstance(model.encoder, WordEncoder) and settings.prior == "words":
         model.encoder.start_at_neighbours(torch.from_numpy(train_set.values).long())
     return Workspace(model.to(options.device), train_set, valid_set, job.progress, options.ranks)
 

@@ -215,8 +215,11 @@ def _start(job: Job, corpus: Corpus, vocabulary: Vocabulary) -> Workspace:
     model = SentenceVQVAE(settings, len(vocabulary))
     word_counts = np.bincount(train_set.values, minlength=len(vocabulary))
     model.generator.softmax.start_at_unigram(torch.from_numpy(word_counts))
-    if isinstance(model.encoder, WordEncoder) and settings.prior == "words":
-        model.encoder.start_at_neighbours(torch.from_numpy(train_set.values).long())
+    if isinstance(model.encoder, WordEncoder):
+        # Codes of like words are easy to foresee from the words before, but hard to invert.
+        encoder = model.encoder
+        start = encoder.start_at_neighbours if settings.prior == "words" else encoder.start_apart
+        start(torch.from_numpy(train_set.values).long())
     return Workspace(model.to(options.device), train_set, valid_set, job.progress, options.ranks)
 
 

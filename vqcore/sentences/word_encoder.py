@@ -10,6 +10,7 @@ from vqcore.text.vocabulary import EOS
 
 # Neighbours that are not among this many commonest words all count as one.
 _NEIGHBOURS = 300
+_SPREAD = 0.15
 
 
 class WordEncoder(nn.Module):
@@ -33,6 +34,15 @@ class WordEncoder(nn.Module):
         profiles -= profiles.mean(0)
         axes = torch.linalg.eigh(profiles.T @ profiles).eigenvectors[:, -size:]
         self.embedding.weight[:, : axes.shape[1]] = F.normalize(profiles @ axes) * size**0.5
+
+    @torch.no_grad()
+    def start_apart(self, text: Tensor) -> None:
+        """At random, with common words furthest out. Those then get a code each, and the rare words
+        that share one have nothing else in common, so their context can tell them apart."""
+        lengths = (text.bincount(minlength=self.embedding.num_embeddings) + 1.0) ** _SPREAD
+        size = self.embedding.embedding_dim
+        scales = lengths / lengths.median() * size**0.5
+        self.embedding.weight.copy_(F.normalize(self.embedding.weight) * scales[:, None])
 
     def forward(self, tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """As `Encoder`. A sentence's last vector is filled up with <eos>."""

@@ -51,6 +51,7 @@ def assert_all_ran(lines, kernels):
     missed = []
     for (file, number), count in lines.items():
         text = (emulator.ROOT / file).read_text().splitlines()[number - 1].strip()
-        if not count and text != "}" and not re.search(r"\b(throw|assert)\b", text):
+        # gcov may count nothing for the first or last line of an inlined function whose body ran.
+        if not count and not re.search(r"^VQ_DEVICE .*\{$|^\}$|\b(throw|assert)\b", text):
             missed.append(f"{file}:{number}: {text}")
     assert missed == []

@@ -76,6 +76,7 @@ def make_cases():
         "distances below float32": Case("kmeans", x * 1e-30, 6, {"seed": 11}),
         "empty clusters": Case("lloyd", x, far_start, {"weights": weights}),
         "far copies": Case("lloyd", torch.eye(6).repeat(9, 1), torch.zeros(6, 6), {"max_iters": 1}),
+        "too few far rows": Case("lloyd", copies, far_start, {"max_iters": 2}),
         "tol and an empty cluster": Case(
             "lloyd", column(0, 0, 1e-3, 1e-3, 2e-3, 1000), column(0, 0, 0, 0, 1000), {"tol": 0.5}
         ),

@@ -44,6 +44,7 @@ def test_chunks_give_the_in_memory_result(name, small_blocks):
         "weights",
         "few distinct rows",
         "far copies",
+        "too few far rows",
         "float64",
         "a cancelled sum",
         "cosine",

@@ -134,5 +134,5 @@ def test_the_default_preset_learns_more_than_its_words_frequencies(tmp_path):
     figures = run.evaluate()
     entropy = 4 * math.log(6)  # a sentence is four draws among six
     assert entropy - 0.3 < figures["bound_nats"] < entropy + 1
-    assert figures["prior_nats"] > 2
+    assert figures["shuffled_ppl"] > 1.2 * figures["reconstruction_ppl"]
     assert all(run.sample(5, seed=0))

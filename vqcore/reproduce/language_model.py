@@ -67,5 +67,7 @@ class _LanguageModelling(Pretraining):
 def _fit(workspace: Workspace, trainer: Trainer) -> None:
     settings = workspace.model.settings
     epochs = settings.pretrain_epochs + settings.epochs + settings.frozen_epochs
+    if settings.prior == "words":  # the generator learns in the prior's epochs too
+        epochs += settings.prior_epochs
     trainer.run([_LanguageModelling(workspace, epochs, 0, epochs)])
     trainer.folder.finish(workspace.model.generator)

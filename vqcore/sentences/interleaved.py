@@ -52,7 +52,8 @@ class InterleavedGenerator(Generator):
     ) -> list[list[int]]:
         """Up to `max_codes` codes a row, each drawn after the earlier ones' greedy words."""
         word, memory = torch.full((count,), EOS, device=codebook.device), None
-        counts, ended, codes = torch.zeros_like(word), torch.zeros_like(word, dtype=torch.bool), []
+        counts, ended = torch.zeros_like(word), torch.zeros_like(word, dtype=torch.bool)
+        codes: list[Tensor] = []
         while len(codes) < max_codes and not ended.all():
             for step in range(self.compression):
                 state, memory = self.lstm(self._embed(word)[:, None], memory)

@@ -166,7 +166,7 @@ class SentenceVQVAE(nn.Module):
         vectors, counts = self.encoder(tokens, lengths)
         log_q = self.posterior(vectors, self.quantizer.codebook)
         choices = straight_through(log_q, draw(log_q, generator))
-        log_p = self.prior.log_probs(scale_gradient(choices, kl_weight))
+        log_p = cast(Prior, self.prior).log_probs(scale_gradient(choices, kl_weight))
         ending = -log_p[..., -1].gather(1, counts[:, None])[:, 0]
         kept = length_mask(counts, vectors.shape[1])
         rate = divergence(scale_gradient(log_q, kl_weight), log_p[:, :-1, :-1], kept) + ending

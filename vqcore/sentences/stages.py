@@ -20,7 +20,7 @@ from vqcore.sentences.evaluation import (
 )
 from vqcore.sentences.model import SentenceVQVAE, inference_batches, total
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
-from vqcore.training.loop import Stage
+from vqcore.training.loop import Record, Stage
 from vqcore.training.parallel import Step, own_part
 
 
@@ -231,6 +231,11 @@ class JointTraining(QuantizedTraining):
             "kl_weight": self.model.steering.rate.weight.item(),
             **codebook_figures(codes, distance),
         }
+
+    def score(self, record: Record) -> float:
+        """The ELBO alone would choose the epoch that fell furthest short of the rate."""
+        shortfall = max(0.0, self.settings.rate - record["rate_nats"])
+        return float(record["valid_loss"] + shortfall / self.valid.lengths.mean())
 
 
 class _OnFinalCodes(_SentenceStage):

@@ -63,7 +63,11 @@ class Stage(ABC):
 
     @abstractmethod
     def validate(self) -> dict[str, float]:
-        """Figures for the epoch's record. "valid_loss", in nats a symbol, decides when to stop."""
+        """Figures for the epoch's record. "valid_loss" is in nats a symbol."""
+
+    def score(self, record: Record) -> float:
+        """The epoch with the lowest is the best, and decides when to stop."""
+        return float(record["valid_loss"])
 
 
 @dataclass(frozen=True)
@@ -222,8 +226,8 @@ class Trainer:
         return record
 
     def _epochs_since_best(self, stage: Stage) -> int:
-        losses = [record["valid_loss"] for record in self._records if record["stage"] == stage.name]
-        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
+        scores = [stage.score(record) for record in self._records if record["stage"] == stage.name]
+        return len(scores) - 1 - scores.index(min(scores)) if scores else 0
 
     def _check_loss(self, stage: Stage, nats: float) -> None:
         if not nats < _DIVERGED_NATS:

@@ -33,7 +33,7 @@ list(REMOVE_ITEM bindings ${CSRC}/torch/module.cpp)
 add_library(emulator SHARED backend.cpp fibre.cpp grid.cpp hopper.cpp stream.cpp tensor_core.cpp
             ${bindings})
 target_compile_options(emulator PRIVATE -O2)
-set_source_files_properties(tensor_core.cpp PROPERTIES COMPILE_OPTIONS "-O3;-march=native;-Wno-psabi")
+set_source_files_properties(tensor_core.cpp PROPERTIES COMPILE_OPTIONS "-O3;${VECTORS};-Wno-psabi")
 target_compile_definitions(emulator PRIVATE VQCORE_LIBRARY=vqcore_emulator VQCORE_DISPATCH_KEY=CPU
                            TORCH_TARGET_VERSION=0x020b000000000000)
 target_include_directories(emulator SYSTEM PRIVATE ${TORCH_ROOT}/include ${PYTHON_INCLUDE})

@@ -20,6 +20,8 @@ SANITIZE = os.environ.get("VQCORE_EMULATOR_SANITIZE") == "1"
 COVERAGE = os.environ.get("VQCORE_EMULATOR_COVERAGE") == "1"
 _KIND = "-asan" * SANITIZE + "-coverage" * COVERAGE
 BUILD = ROOT / "build" / f"emulator-{sys.implementation.cache_tag}{_KIND}"
+# Named, as a build with -march=native is not redone when its folder moves to another CPU.
+_VECTORS = {"AVX2": "-march=x86-64-v3", "AVX512": "-march=x86-64-v4"}
 
 
 class Device(ctypes.Structure):
@@ -55,6 +57,7 @@ def build(target):
     settings = {
         "SANITIZE": SANITIZE,
         "COVERAGE": COVERAGE,
+        "VECTORS": _VECTORS.get(torch.backends.cpu.get_cpu_capability(), ""),
         "TORCH_ROOT": Path(torch.__file__).parent,
         "PYTHON_INCLUDE": sysconfig.get_path("include"),
     }

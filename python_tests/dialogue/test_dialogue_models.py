@@ -42,11 +42,13 @@ def reply_to(models, prompts, count=1, seed=0, **options):
 def next_word(model, prompt, prefix):
     """log p of each word after `prefix`."""
     prompt = torch.tensor([prompt])
-    lengths = [torch.tensor([prompt.shape[1]])] * hasattr(model, "prompt_encoder")
-    state = model.decoder.start(model.first_state(prompt, *lengths))
+    is_conditional = hasattr(model, "prompt_encoder")
+    state = (
+        model.start(prompt, torch.tensor([prompt.shape[1]])) if is_conditional else model.start(1)
+    )
     for word in EOS, *prefix:
         state, output = model.decoder.step(state, torch.tensor([word]))
-    return model.decoder.softmax.log_prob(output)[0]
+    return model.decoder.log_prob(output)[0]
 
 
 def plain_beam(models, prompt, width, weight, mmi_words):
@@ -69,7 +71,7 @@ def test_the_papers_decoders_are_576_wide():
     assert models.lv.decoder.gru.hidden_size == models.mle.decoder.gru.hidden_size == 576
 
 
-@pytest.mark.parametrize("preset", ["small", "paper"])
+@pytest.mark.parametrize("preset", ["small", "classic", "paper"])
 def test_a_padded_batch_scores_as_one_word_at_a_time(preset):
     models = make_models(base=PRESETS[preset])
     for model in models.mle, models.lm:
@@ -80,10 +82,28 @@ def test_a_padded_batch_scores_as_one_word_at_a_time(preset):
         assert reply_nats(model, PAIRS, QUIET).tolist() == pytest.approx(expected, abs=1e-4)
 
 
+def test_copying_and_the_softmax_make_one_distribution():
+    model = make_models(words=9).mle
+    assert next_word(model, PROMPTS[0], [3]).exp().sum().item() == pytest.approx(1)
+    model.decoder.attention.query.bias[-1] = -60  # it can only copy
+    chances = next_word(model, PROMPTS[0], [3]).exp()
+    assert chances[list(set(PROMPTS[0]))].sum().item() == pytest.approx(1)
+
+
+def test_the_judge_sees_no_padding_and_learns_the_choice_that_it_is_scored_on():
+    judge, rows = make_models().judge, np.arange(4)
+    alone = [judge(PAIRS.batch(rows[row, None], "cpu")).item() for row in rows]
+    assert reply_nats(judge, PAIRS, QUIET).tolist() == pytest.approx(alone, abs=1e-4)
+    crossed = Pairs.from_lists((prompt, PROMPTS[-1]) for prompt in [PROMPTS[0], *PROMPTS[1:3]])
+    expected = -(-reply_nats(judge, crossed, QUIET)).log_softmax(0)[0].item()
+    nats = judge.nats(PAIRS.batch(rows[:1], "cpu"), PAIRS.batch(rows[1:3], "cpu"))
+    assert nats.item() == pytest.approx(expected, abs=1e-4)
+
+
 def test_word_dropout_hides_the_reply_in_training_only():
     model = make_models(word_dropout=1.0).lm
     batch = Pairs.from_lists([([EOS], [2, 3, EOS]), ([EOS], [2, 3, EOS])]).batch([0, 1], "cpu")
-    vectors, first = torch.randn(3, 2, 6), model.first_state(batch.prompts)
+    vectors, first = torch.randn(3, 2, 6), model.start(2)
     for training in False, True:
         nats = model.decoder.train(training)(first, vectors, batch.replies, batch.reply_lengths)
         assert torch.allclose(nats[0], nats[1]) == training
@@ -102,7 +122,7 @@ def test_the_bounds_against_integration_over_z():
     exact = []
     for row in range(4):
         one = PAIRS.batch(np.full(len(z), row), "cpu")
-        first = model.first_state(one.prompts, one.prompt_lengths, z[:, None])
+        first = model.start(one.prompts, one.prompt_lengths, z[:, None])
         vectors = model.decoder.embed(one.replies.T)
         nats = model.decoder(first, vectors, one.replies, one.reply_lengths)
         exact.append(-(Normal(0, 1).log_prob(z).log_softmax(0) - nats).logsumexp(0).item())
@@ -128,8 +148,9 @@ def test_kl_is_annealed_and_free_below_the_allowance():
 
 @pytest.mark.parametrize("width", [1, 2, 5])
 @pytest.mark.parametrize("decoder, mmi_words", [("mle", 0), ("mmi", 2), ("mmi", 6)])
-def test_batched_beam_search_is_plain_beam_search(width, decoder, mmi_words):
-    models = make_models(words=40, max_length=4)
+@pytest.mark.parametrize("attention", [False, True])
+def test_batched_beam_search_is_plain_beam_search(width, decoder, mmi_words, attention):
+    models = make_models(words=40, max_length=4, attention=attention)
     options = {"beam_size": width, "mmi_words": mmi_words, "mmi_weight": 0.9}
     found = reply_to(models, PROMPTS, width, decoder=decoder, **options)
     assert found == [plain_beam(models, prompt, width, 0.9, mmi_words) for prompt in PROMPTS]
@@ -194,6 +215,7 @@ def test_one_reply_to_everything_is_at_chance():
     prompts = [[word, EOS] for word in range(2, 300)]
     figures = evaluator.describe(prompts, [[5, 6]] * len(prompts))
     assert figures["relevance"] == pytest.approx(0.5, abs=0.04)
+    assert figures["judged_relevance"] == pytest.approx(0.5, abs=0.04)
 
 
 def test_a_model_list_is_checked():

@@ -45,6 +45,7 @@ def test_z_holds_what_the_prompt_leaves_open(figures):
     lv, mle = figures["decoders"]["lv"], figures["decoders"]["mle"]
     assert lv["unique_percent"] > 2 * mle["unique_percent"]
     assert min(lv["relevance"], mle["relevance"], figures["reference"]["relevance"]) > 0.9
+    assert min(lv["judged_relevance"], mle["judged_relevance"], figures["judge_accuracy"]) > 0.9
     shells = figures["shells"]
     assert [shell["radius"] for shell in shells] == [0, 1, 2, 3, 4]
     assert shells[2]["unique_percent"] > 2 * shells[0]["unique_percent"]

@@ -8,8 +8,11 @@ import typer
 from vqcore.cli.options import Device, Encoding
 from vqcore.cli.output import print_lines
 from vqcore.cli.presets import given, with_preset_flags
-from vqcore.dialogue.settings import PRESETS as DIALOGUE_PRESETS
+from vqcore.dialogue.settings import PRESETS
 from vqcore.reproduce.sentence_plan import PRESETS as SENTENCE_PRESETS
+
+# The presets that have the paper's networks, by the names that this command takes.
+_DIALOGUE_NAMES = {"quick": "quick", "small": "classic", "paper": "paper"}
 
 Preset = Annotated[str, typer.Option(help="quick, small or paper.")]
 Out = Annotated[
@@ -41,7 +44,7 @@ def sentences(
 
 
 @app.command()
-@with_preset_flags(DIALOGUE_PRESETS)
+@with_preset_flags({name: PRESETS[own] for name, own in _DIALOGUE_NAMES.items()})
 def dialogue(
     data: Annotated[str, typer.Option(help="OpenSubtitles, other conversations, or demo.")],
     preset: Preset = "small",
@@ -54,4 +57,5 @@ def dialogue(
     from vqcore.reproduce.dialogue import reproduce
 
     out = out or Path(f"runs/reproduce/dialogue-{preset}")
+    preset = _DIALOGUE_NAMES.get(preset, preset)
     print_lines([reproduce(data, out, preset, device, encoding, given(overrides))])

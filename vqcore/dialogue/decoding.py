@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vqcore.dialogue.model import Decoder, DecoderState, Models
+from vqcore.dialogue.model import Decoder, DecoderState, LanguageModel, Models
 from vqcore.errors import UserError, option
 from vqcore.ops.arguments import any_integer_argument, real_argument
 from vqcore.progress import Progress
@@ -70,9 +70,9 @@ class Decoding:
 
 
 class AntiModel(NamedTuple):
-    """MMI takes `weight` times this decoder's log-probability off the first `words` tokens."""
+    """MMI takes `weight` times this model's log-probability off the first `words` tokens."""
 
-    decoder: Decoder
+    model: LanguageModel
     weight: float
     words: int
 
@@ -81,13 +81,12 @@ class Scorer:
     """The objective of the next word, for a batch of partial replies of one length."""
 
     def __init__(
-        self, decoder: Decoder, first: Tensor, max_length: int, anti: AntiModel | None = None
+        self, decoder: Decoder, state: DecoderState, max_length: int, anti: AntiModel | None = None
     ) -> None:
-        self.max_length, self.rows = max_length, len(first)
-        self.device = first.device
-        self._decoder, self._anti, self._length = decoder, anti, -1
-        self._state = decoder.start(first)
-        self._anti_state: DecoderState | None = anti and anti.decoder.start(torch.zeros_like(first))
+        self.max_length, self.rows = max_length, len(state.hidden)
+        self.device = state.hidden.device
+        self._decoder, self._state, self._anti, self._length = decoder, state, anti, -1
+        self._anti_state: DecoderState | None = anti and anti.model.start(self.rows)
 
     def advance(self, rows: Tensor, words: Tensor) -> None:
         """Go on with these rows, each after one more word. The first word is <eos>."""
@@ -95,26 +94,26 @@ class Scorer:
         self._state, self._output = self._decoder.step(self._state.select(rows), words)
         if self._anti and self._anti_state and self._length < self._anti.words:
             state = self._anti_state.select(rows)
-            self._anti_state, self._anti_output = self._anti.decoder.step(state, words)
+            self._anti_state, self._anti_output = self._anti.model.decoder.step(state, words)
         else:
             self._anti = None
 
     def scores(self) -> Tensor:
         """(N, V), with -inf for the words that may not come next."""
-        scores = self._decoder.softmax.log_prob(self._output)
+        scores = self._decoder.log_prob(self._output)
         if self._anti:
-            scores -= self._anti.weight * self._anti.decoder.softmax.log_prob(self._anti_output)
+            scores -= self._anti.weight * self._anti.model.decoder.log_prob(self._anti_output)
         words = torch.arange(scores.shape[1], device=self.device)
         return scores.masked_fill_(self._is_banned(words), -math.inf)
 
     def best(self, k: int) -> tuple[Tensor, Tensor]:
         """Scores and words, (N, k + 2) at most, that include each row's k best."""
         k = min(k + 2, self._decoder.softmax.num_words)  # two may be banned
-        # MMI can prefer a word that the decoder alone ranks low, so it has to see them all.
-        if self._anti or self._length == self.max_length:
+        # MMI and copying can prefer a word that the softmax ranks low, so they see them all.
+        if self._anti or self._output.pointer or self._length == self.max_length:
             scores, words = self.scores().topk(k)
             return scores, words
-        scores, words = self._decoder.softmax.topk(self._output, k)
+        scores, words = self._decoder.softmax.topk(self._output.vectors, k)
         return scores.masked_fill(self._is_banned(words), -math.inf), words
 
     def _is_banned(self, words: Tensor) -> Tensor:
@@ -221,15 +220,15 @@ def _start(
     if "lv" in how.parts:
         assert models.lv
         z = draw_latents(rngs, models.lv.latent_size, how.shell).to(models.device)
-        decoder, first = models.lv.decoder, models.lv.first_state(prompts, lengths, z)
+        decoder, state = models.lv.decoder, models.lv.start(prompts, lengths, z)
     else:
         assert models.mle
-        decoder, first = models.mle.decoder, models.mle.first_state(prompts, lengths)
+        decoder, state = models.mle.decoder, models.mle.start(prompts, lengths)
     anti = None
     if "mmi" in how.parts:
         assert models.lm
-        anti = AntiModel(models.lm.decoder, how.mmi_weight, how.mmi_words)
-    return Scorer(decoder, first, models.settings.max_length, anti)
+        anti = AntiModel(models.lm, how.mmi_weight, how.mmi_words)
+    return Scorer(decoder, state, models.settings.max_length, anti)
 
 
 def _before_end(tokens: list[int]) -> list[int]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from vqcore.dialogue import metrics
 from vqcore.dialogue.decoding import DECODERS, Decoding, generate
+from vqcore.dialogue.judge import Judge
 from vqcore.dialogue.likelihood import latent_bounds, reply_nats
 from vqcore.dialogue.model import EncoderDecoder, Models
 from vqcore.dialogue.pairs import Pairs
@@ -57,7 +58,7 @@ class Evaluator:
 
     def decoders(self, prompts: Ids) -> Figures:
         """One reply to each prompt from each decoder; None for one whose model is missing."""
-        ways = map(Decoding, DECODERS)
+        ways = map(Decoding, (*DECODERS, "lv+mmi"))
         return {
             how.decoder: None if how.missing(self.models) else self._try(prompts, how, 1)
             for how in ways
@@ -85,31 +86,33 @@ class Evaluator:
 
     def describe(self, prompts: Ids, replies: Ids) -> Figures:
         """NLL and relevance are under mle, whoever wrote the replies."""
-        nll = relevance = None
-        if judge := self.models.mle:
-            own = self._nats(judge, prompts, replies)
-            nll, relevance = own.mean().item(), self._relevance(judge, prompts, replies, own)
+        mle = self.models.mle
+        nll = self._nats(mle, prompts, replies).mean().item() if mle else None
         return {
             "zipf": metrics.zipf_exponent(replies),
             "nll": nll,
             "unique_percent": metrics.unique_percent(replies),
             "distinct_1": metrics.distinct(replies, 1),
             "distinct_2": metrics.distinct(replies, 2),
-            "relevance": relevance,
+            "relevance": self.relevance(mle, prompts, replies),
+            "judged_relevance": self.relevance(self.models.judge, prompts, replies),
             "mean_length": sum(map(len, replies)) / len(replies),
         }
 
     def _try(self, prompts: Ids, how: Decoding, count: int) -> Figures:
         return self.describe(*self.replies(prompts, how, count))
 
-    def _relevance(
-        self, judge: EncoderDecoder, prompts: Ids, replies: Ids, own: Tensor
+    def relevance(
+        self, judge: EncoderDecoder | Judge | None, prompts: Ids, replies: Ids
     ) -> float | None:
         """How often a reply is likelier under its own prompt than under another. Chance is 0.5.
 
         The other prompts are a shuffle of the same ones, so that a prompt under which everything is
         likely helps as often as it hurts. A tie counts half.
         """
+        if not judge:
+            return None
+        own = self._nats(judge, prompts, replies)
         rng, wins = np.random.default_rng(self.seed), []
         for _ in range(_RIVAL_PROMPTS):
             rivals = [prompts[index] for index in rng.permutation(len(prompts))]
@@ -121,6 +124,6 @@ class Evaluator:
             ]
         return sum(wins) / len(wins) if wins else None
 
-    def _nats(self, judge: EncoderDecoder, prompts: Ids, replies: Ids) -> Tensor:
+    def _nats(self, judge: EncoderDecoder | Judge, prompts: Ids, replies: Ids) -> Tensor:
         pairs = Pairs.from_lists(zip(prompts, ([*reply, EOS] for reply in replies), strict=True))
         return reply_nats(judge, pairs, self.progress)

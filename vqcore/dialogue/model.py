@@ -1,4 +1,4 @@
-"""The three networks, which differ only in where the decoder's first state comes from.
+"""The three networks that write replies. They differ in the decoder's first state.
 
     lv   [h_x, z], with z from Q(z | x, y) in training and from N(0, I) when replying
     mle  h_x
@@ -15,11 +15,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vqcore.dialogue.gru import GRU
+from vqcore.dialogue.attention import Attention, Pointer, PromptWords
+from vqcore.dialogue.judge import Judge
 from vqcore.dialogue.pairs import Batch
 from vqcore.dialogue.settings import Settings
 from vqcore.text.batching import length_mask
-from vqcore.training.precision import AutocastSoftmax
+from vqcore.training.precision import GRU, AutocastSoftmax
 
 _PADDING = -100
 
@@ -38,20 +39,39 @@ class Encoder(nn.Module):
 
     def forward(self, vectors: Tensor, lengths: Tensor) -> Tensor:
         """(S, B, E), (B,) -> (B, output_size)"""
-        last, rows = lengths - 1, torch.arange(len(lengths), device=lengths.device)
-        steps = torch.arange(len(vectors), device=lengths.device)[:, None]
-        mirrored = (last - steps) % len(vectors)  # (S, B): the padding stays at the end
-        backwards = vectors.gather(0, mirrored[..., None].expand_as(vectors))
-        states = self.rightward(vectors)[0][last, rows], self.leftward(backwards)[0][last, rows]
-        return self.output(torch.cat(states, dim=1)).tanh()
+        return self.summarize(*self.read(vectors, lengths), lengths)
+
+    def read(self, vectors: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        """The states of each direction, in the order in which it read the words."""
+        return self.rightward(vectors)[0], self.leftward(_mirror(vectors, lengths))[0]
+
+    def summarize(self, rightward: Tensor, leftward: Tensor, lengths: Tensor) -> Tensor:
+        last = lengths - 1, torch.arange(len(lengths), device=lengths.device)
+        return self.output(torch.cat([rightward[last], leftward[last]], dim=1)).tanh()
+
+
+def _mirror(x: Tensor, lengths: Tensor) -> Tensor:
+    """Each sequence of (S, B, ...) backwards. The padding stays at the end."""
+    steps, size = torch.arange(len(x), device=x.device)[:, None], len(lengths)
+    places = (lengths - 1 - steps) % len(x) * size + torch.arange(size, device=x.device)
+    return x.flatten(0, 1).index_select(0, places.flatten()).view_as(x)
 
 
 class DecoderState(NamedTuple):
     hidden: Tensor  # (B, D)
     context: Tensor  # (B, E), added to every input
+    prompt: PromptWords | None
 
     def select(self, rows: Tensor) -> "DecoderState":
-        return DecoderState(self.hidden[rows], self.context[rows])
+        prompt = self.prompt and self.prompt.select(rows)
+        return DecoderState(self.hidden[rows], self.context[rows], prompt)
+
+
+class Output(NamedTuple):
+    """What decides the next word."""
+
+    vectors: Tensor  # the softmax's input
+    pointer: Pointer | None
 
 
 class Decoder(nn.Module):
@@ -74,6 +94,10 @@ class Decoder(nn.Module):
         self.embedding = None if tied else nn.Parameter(torch.randn(len(counts), size))
         if tied:
             nn.init.normal_(self.softmax.word_weight, std=size**-0.5)
+        self.attention = None
+        if settings.attention and conditional:
+            output_size = size if tied else self.width
+            self.attention = Attention(2 * settings.encoder_size, size, self.width, output_size)
 
     def embed(self, words: Tensor) -> Tensor:
         if self.embedding is not None:
@@ -82,28 +106,42 @@ class Decoder(nn.Module):
         weight = self.softmax.word_weight
         return F.embedding(words, weight) * (0.5 * math.sqrt(weight.shape[1]))
 
-    def start(self, first: Tensor) -> DecoderState:
+    def start(self, first: Tensor, prompt: PromptWords | None = None) -> DecoderState:
         """From the first hidden state, (B, D)."""
-        return DecoderState(
-            first, self.feed(first) if self.feed else first.new_zeros(len(first), 1)
-        )
+        context = self.feed(first) if self.feed else first.new_zeros(len(first), 1)
+        return DecoderState(first, context, prompt)
 
-    def forward(self, first: Tensor, vectors: Tensor, replies: Tensor, lengths: Tensor) -> Tensor:
+    def forward(
+        self, state: DecoderState, vectors: Tensor, replies: Tensor, lengths: Tensor
+    ) -> Tensor:
         """-log p of each reply, (B,). `vectors` (T, B, E) embed `replies` (B, T)."""
         # The padding is <eos>, so turning each reply by one puts an <eos> before its first word.
         inputs = vectors.roll(1, dims=0)
         if self.training and self.word_dropout:
             inputs = inputs * (torch.rand_like(inputs[..., :1]) >= self.word_dropout)
-        state = self.start(first)
-        outputs, _ = self.gru(inputs + state.context, state.hidden[None].to(inputs.dtype))
-        targets = replies.masked_fill(~length_mask(lengths, replies.shape[1]), _PADDING).T
-        nats = self.softmax(self.project(outputs), targets, reduction="none", ignore_index=_PADDING)
-        return nats.sum(0)
+        states, _ = self.gru(inputs + state.context, state.hidden[None].to(inputs.dtype))
+        outputs, pointer = self._output(states, state.prompt)
+        is_word = length_mask(lengths, replies.shape[1])
+        targets = replies.masked_fill(~is_word, _PADDING).T
+        nats = self.softmax(outputs, targets, reduction="none", ignore_index=_PADDING)
+        return (pointer.nats(nats.T, replies) * is_word).sum(1) if pointer else nats.sum(0)
 
-    def step(self, state: DecoderState, words: Tensor) -> tuple[DecoderState, Tensor]:
-        """Read one word (B,), <eos> at first. Gives the next state and the softmax's input."""
+    def step(self, state: DecoderState, words: Tensor) -> tuple[DecoderState, Output]:
+        """Read one word (B,), <eos> at first."""
         _, hidden = self.gru((self.embed(words) + state.context)[None], state.hidden[None])
-        return state._replace(hidden=hidden[0]), self.project(hidden[0])
+        vectors, pointer = self._output(hidden, state.prompt)
+        return state._replace(hidden=hidden[0]), Output(vectors[0], pointer)
+
+    def log_prob(self, output: Output) -> Tensor:
+        """Of every word after a `step`, (B, V)."""
+        log_prob = self.softmax.log_prob(output.vectors)
+        return output.pointer.log_prob(log_prob) if output.pointer else log_prob
+
+    def _output(self, states: Tensor, prompt: PromptWords | None) -> Output:
+        if not self.attention:
+            return Output(self.project(states), None)
+        read, pointer = self.attention(states, prompt)
+        return Output(self.project(states) + read, pointer)
 
 
 class LanguageModel(nn.Module):
@@ -111,17 +149,33 @@ class LanguageModel(nn.Module):
         super().__init__()
         self.decoder = Decoder(settings, counts, conditional=False)
 
-    def first_state(self, prompts: Tensor) -> Tensor:
-        return self.decoder.softmax.word_weight.new_zeros(len(prompts), self.decoder.width)
+    def start(self, count: int) -> DecoderState:
+        weight = self.decoder.softmax.word_weight
+        return self.decoder.start(weight.new_zeros(count, self.decoder.width))
 
     def forward(self, batch: Batch) -> Tensor:
         """-log p(y), (B,)"""
-        vectors = self.decoder.embed(batch.replies.T)
-        first = self.first_state(batch.prompts)
-        return self.decoder(first, vectors, batch.replies, batch.reply_lengths)
+        vectors, state = self.decoder.embed(batch.replies.T), self.start(len(batch.replies))
+        return self.decoder(state, vectors, batch.replies, batch.reply_lengths)
 
 
-class EncoderDecoder(nn.Module):
+class _Conditional(nn.Module):
+    decoder: Decoder
+    prompt_encoder: Encoder
+
+    def _read(
+        self, prompts: Tensor, lengths: Tensor, vectors: Tensor
+    ) -> tuple[Tensor, PromptWords | None]:
+        """h_x, and what the attention needs. `vectors` (S, B, E) embed `prompts` (B, S)."""
+        rightward, leftward = self.prompt_encoder.read(vectors, lengths)
+        h_x = self.prompt_encoder.summarize(rightward, leftward, lengths)
+        if not self.decoder.attention:
+            return h_x, None
+        states = torch.cat([rightward, _mirror(leftward, lengths)], dim=2)
+        return h_x, self.decoder.attention.remember(prompts, lengths, vectors, states)
+
+
+class EncoderDecoder(_Conditional):
     """DIAL-MLE. Its h_x is as wide as [h_x, z], so that the two decoders are alike."""
 
     def __init__(self, settings: Settings, counts: Tensor) -> None:
@@ -129,14 +183,14 @@ class EncoderDecoder(nn.Module):
         self.decoder = Decoder(settings, counts, conditional=True)
         self.prompt_encoder = Encoder(settings, self.decoder.width)
 
-    def first_state(self, prompts: Tensor, lengths: Tensor) -> Tensor:
-        return self.prompt_encoder(self.decoder.embed(prompts.T), lengths)
+    def start(self, prompts: Tensor, lengths: Tensor) -> DecoderState:
+        return self.decoder.start(*self._read(prompts, lengths, self.decoder.embed(prompts.T)))
 
     def forward(self, batch: Batch) -> Tensor:
         """-log p(y | x), (B,)"""
         prompts, replies = _embed_both(self.decoder, batch)
-        first = self.prompt_encoder(prompts, batch.prompt_lengths)
-        return self.decoder(first, replies, batch.replies, batch.reply_lengths)
+        state = self.decoder.start(*self._read(batch.prompts, batch.prompt_lengths, prompts))
+        return self.decoder(state, replies, batch.replies, batch.reply_lengths)
 
 
 class Draws(NamedTuple):
@@ -148,7 +202,7 @@ class Draws(NamedTuple):
     mean: Tensor  # (B, Z), of Q
 
 
-class LatentVariableModel(nn.Module):
+class LatentVariableModel(_Conditional):
     """DIAL-LV."""
 
     def __init__(self, settings: Settings, counts: Tensor) -> None:
@@ -159,21 +213,25 @@ class LatentVariableModel(nn.Module):
         self.reply_encoder = Encoder(settings, settings.hidden_size)
         self.posterior = nn.Linear(2 * settings.hidden_size, 2 * settings.latent_size)
 
-    def first_state(self, prompts: Tensor, lengths: Tensor, z: Tensor) -> Tensor:
-        return torch.cat([self.prompt_encoder(self.decoder.embed(prompts.T), lengths), z], dim=1)
+    def start(self, prompts: Tensor, lengths: Tensor, z: Tensor) -> DecoderState:
+        h_x, words = self._read(prompts, lengths, self.decoder.embed(prompts.T))
+        return self.decoder.start(torch.cat([h_x, z], dim=1), words)
 
     def forward(self, batch: Batch, noise: Tensor) -> Draws:
         """`noise` (N, B, Z) is standard normal."""
         prompts, replies = _embed_both(self.decoder, batch)
-        h_x = self.prompt_encoder(prompts, batch.prompt_lengths).float()
+        h_x, words = self._read(batch.prompts, batch.prompt_lengths, prompts)
+        h_x = h_x.float()
         h_y = self.reply_encoder(replies, batch.reply_lengths).float()
         mean, log_variance = self.posterior(torch.cat([h_x, h_y], dim=1)).float().chunk(2, dim=1)
         z = mean + (log_variance / 2).exp() * noise  # (N, B, Z)
 
         draws = len(noise)
         first = torch.cat([h_x.expand(draws, -1, -1), z], dim=2).flatten(0, 1)  # (N * B, D)
+        if words and draws > 1:
+            words = words.select(torch.arange(len(h_x), device=z.device).repeat(draws))
         reconstruction = self.decoder(
-            first,
+            self.decoder.start(first, words),
             replies.repeat(1, draws, 1),
             batch.replies.repeat(draws, 1),
             batch.reply_lengths.repeat(draws),
@@ -195,6 +253,7 @@ class Models(nn.Module):
         self.lv = LatentVariableModel(settings, counts) if "lv" in settings.models else None
         self.mle = EncoderDecoder(settings, counts) if "mle" in settings.models else None
         self.lm = LanguageModel(settings, counts) if "lm" in settings.models else None
+        self.judge = Judge(len(counts), settings.embedding_size) if settings.judge else None
 
     @property
     def device(self) -> torch.device:

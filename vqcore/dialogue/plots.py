@@ -17,7 +17,7 @@ def draw_plots(records: list[Record]) -> dict[str, bytes]:
 def _loss(records: list[Record]) -> Figure:
     figure = Figure((6, 4), layout="constrained")
     axes = figure.add_subplot()
-    for name in dict.fromkeys(record["stage"] for record in records):
+    for name in dict.fromkeys(r["stage"] for r in records if r["stage"] != "judge"):
         losses = {r["epoch"]: r["valid_loss"] for r in records if r["stage"] == name}
         label = "lv, negative ELBO" if name == "lv" else name
         axes.plot(list(losses), list(losses.values()), "o-", label=label)

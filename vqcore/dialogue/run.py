@@ -125,15 +125,14 @@ class DialogueRun:
         lines = self._held_out(split, evaluator.seed, data, encoding, max_unpacked_mib, choices)
         if not isinstance(prompts, Iterable):
             _check_counts(prompts=prompts)
-            sides = [line.split("\t") for line in lines[:prompts]]
-            asked = [self._vocabulary.encode(prompt.split()) for prompt, _ in sides]
-            answers = [self._vocabulary.encode(reply.split())[:-1] for _, reply in sides]
+            asked, answers = self._sides(lines[:prompts])
             reference = evaluator.describe(asked, answers)
         else:
             asked, reference = self._encode(_spoken(prompts)), None
         held_out = encode_pairs(lines[:pairs], self._vocabulary)
         return {
             **evaluator.likelihoods(held_out, samples),
+            "judge_accuracy": evaluator.relevance(self._models.judge, *self._sides(lines[:pairs])),
             "prompts": len(asked),
             "decoders": evaluator.decoders(asked),
             "reference": reference,
@@ -196,6 +195,11 @@ class DialogueRun:
             if not lines:
                 raise UserError(f"{label_of(data)} has no pair of sentences to evaluate")
         return [lines[index] for index in rng.permutation(len(lines))]
+
+    def _sides(self, lines: list[str]) -> tuple[list[list[int]], list[list[int]]]:
+        """The prompts of held-out lines, and their replies without <eos>."""
+        sides = [[self._vocabulary.encode(s.split()) for s in line.split("\t")] for line in lines]
+        return [prompt for prompt, _ in sides], [reply[:-1] for _, reply in sides]
 
     def _encode(self, prompts: Iterable[str]) -> list[list[int]]:
         """Any string will do. One past the length limit keeps its end, which a reply answers."""

@@ -1,9 +1,10 @@
 """The settings of the dialogue models, and the presets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from vqcore.errors import UserError, option
-from vqcore.training.settings import check_fields, setting
+from vqcore.training.settings import check_choice, check_fields, setting
 
 MODELS = ("lv", "mle", "lm")
 
@@ -23,6 +24,8 @@ class Settings:
     classes: str = setting("frequency", "The softmax's word classes.", ("frequency", "random"))
     tie_embeddings: bool = setting(True, "Use the softmax's word vectors as the embeddings.")
     feed_context: bool = setting(True, "Add the decoder's first state to each of its inputs.")
+    attention: bool = setting(False, "Let a decoder look at the prompt's words, and copy them.")
+    judge: bool = setting(False, "Also train a network that judges if a reply fits its prompt.")
     word_dropout: float = setting(0.0, "Share of words hidden from the decoder.", high=1)
     kl_annealing: float = setting(0.2, "Share of training in which KL's weight rises.", high=1)
     free_bits: float = setting(4.5, "Nats of KL a reply that cost nothing.")
@@ -68,7 +71,8 @@ PRESETS = {
         learning_rate=6e-3,
         vocabulary_size=4000,
     ),
-    "small": Settings(),
+    "small": Settings(encoder_size=64, hidden_size=176, attention=True, judge=True),
+    "classic": Settings(),
     "paper": Settings(
         embedding_size=512,
         encoder_size=512,
@@ -89,3 +93,14 @@ PRESETS = {
         vocabulary_size=30_000,
     ),
 }
+
+
+def choose_settings(preset: str, overrides: dict[str, Any], stored: Settings | None) -> Settings:
+    """`stored` are the settings of the run that the folder holds, if it holds one.
+
+    In vqcore 0.1, `small` was `classic`. It still is for a run that began so.
+    """
+    check_choice("preset", preset, tuple(PRESETS))
+    if preset == "small" and replace(PRESETS["classic"], **overrides) == stored:
+        preset = "classic"
+    return replace(PRESETS[preset], **overrides)

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from vqcore.dialogue.judge import Judge
 from vqcore.dialogue.likelihood import latent_bounds, reply_nats
 from vqcore.dialogue.model import EncoderDecoder, LanguageModel, LatentVariableModel, Models
 from vqcore.dialogue.pairs import Batch, Epoch, Pairs
 from vqcore.progress import Progress
 from vqcore.training.loop import Stage
 from vqcore.training.parallel import Step
+
+_RIVALS = 127  # prompts that the judge must tell a reply's own from
 
 
 @dataclass
@@ -31,10 +34,10 @@ class Workspace:
 
 
 def build_stages(workspace: Workspace) -> list[Stage]:
-    return [
-        (LatentTraining if name == "lv" else LikelihoodTraining)(workspace, name)
-        for name in workspace.models.settings.models
-    ]
+    settings = workspace.models.settings
+    kinds = {"lv": LatentTraining, "judge": JudgeTraining}
+    names = settings.models + ["judge"] * settings.judge
+    return [kinds.get(name, LikelihoodTraining)(workspace, name) for name in names]
 
 
 class _DialogueStage(Stage):
@@ -117,3 +120,28 @@ class LatentTraining(_DialogueStage):
             "kl_weight": self.kl_weight,
             "active_units": bounds.active_units,
         }
+
+
+class JudgeTraining(_DialogueStage):
+    """Its losses are in nats a pair."""
+
+    model: Judge
+
+    def begin_step(self, epochs_done: float) -> None:
+        # Drawn apart from the batch, so that they do not depend on how ranks share it.
+        self.rivals = self._draw(self.workspace.train, int(epochs_done * 2**32))
+
+    def step(self, rows: np.ndarray) -> Step:
+        nats = self.model.nats(self._load(rows), self.rivals).sum()
+        return Step(nats / self.settings.batch_size, nats, len(rows))
+
+    def validate(self) -> dict[str, float]:
+        valid = self.workspace.valid
+        batch = valid.batch(np.arange(len(valid)), self.workspace.models.device)
+        return {"valid_loss": self.model.nats(batch, self._draw(valid, 0)).mean().item()}
+
+    def _draw(self, pairs: Pairs, number: int) -> Batch:
+        rows = np.random.default_rng([self.settings.seed, number]).integers(
+            len(pairs), size=_RIVALS
+        )
+        return pairs.batch(rows, self.workspace.models.device)

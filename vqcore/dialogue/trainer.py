@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -21,7 +20,7 @@ from vqcore.dialogue.corpus import (
 from vqcore.dialogue.model import Models
 from vqcore.dialogue.run import KIND, DialogueRun, load
 from vqcore.dialogue.scan import scan_dataset
-from vqcore.dialogue.settings import PRESETS, Settings
+from vqcore.dialogue.settings import Settings, choose_settings
 from vqcore.dialogue.stages import Workspace, build_stages
 from vqcore.errors import UserError, option
 from vqcore.progress import Progress
@@ -34,7 +33,6 @@ from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.folder import CHECKPOINT, CONFIG, RunConfig, RunFolder, checksum
 from vqcore.training.loop import LoopOptions, Trainer
 from vqcore.training.runs import finish_run, train_once
-from vqcore.training.settings import check_choice
 
 _VALIDATION_PAIRS = 10_000  # at most, after each epoch
 
@@ -77,8 +75,8 @@ def train(
     pairs. With `dry_run`, nothing is trained or written, and the result says what was read.
     `overrides` set fields of the preset, such as `model="lv"` or `free_bits=8`.
     """
-    check_choice("preset", preset, tuple(PRESETS))
-    settings = replace(PRESETS[preset], **overrides)
+    stored = None if dry_run else _DialogueFolder.required(out).begun_with(KIND, Settings)
+    settings = choose_settings(preset, overrides, stored)
     options = LoopOptions.choose(settings, device, precision, checkpoint_seconds)
     ranks = options.ranks
     display = Progress(progress and ranks.rank == 0)

@@ -62,7 +62,8 @@ def train(
     With `dry_run`, nothing is trained or written, and the result says what was read.
     `overrides` set fields of the preset, such as `method="vq"` or `codebook_size=64`.
     """
-    settings = choose_settings(preset, overrides, None if dry_run else _stored_settings(out))
+    stored = None if dry_run else RunFolder.required(out).begun_with(KIND, Settings)
+    settings = choose_settings(preset, overrides, stored)
     options = LoopOptions.choose(settings, device, precision, checkpoint_seconds)
     display = Progress(progress and options.ranks.rank == 0)
     choices = Choices(text_column, split_sentences=split_sentences)
@@ -75,12 +76,6 @@ def train(
     folder = RunFolder.required(out)
     train_in(folder.path, job, fit)
     return load(folder.path, device=device)
-
-
-def _stored_settings(out: str | Path | None) -> Settings | None:
-    folder = RunFolder.required(out)
-    is_run = folder.has_begun and (folder.path / CONFIG).exists()
-    return folder.read_config(KIND, Settings).settings if is_run else None
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,11 @@ class RunFolder:
         stored = {"format_version": FORMAT_VERSION, **asdict(config)}
         self.write(CONFIG, json.dumps(stored, indent=2).encode() + b"\n")
 
+    def begun_with(self, kind: str, settings_type: type) -> Any:
+        """The settings of the run that has begun here, or None."""
+        is_run = self.has_begun and (self.path / CONFIG).exists()
+        return self.read_config(kind, settings_type).settings if is_run else None
+
     def read_config(self, kind: str, settings_type: type) -> RunConfig:
         if not (self.path / CONFIG).is_file():
             reason = f"it has no {CONFIG}" if self.path.exists() else "it does not exist"

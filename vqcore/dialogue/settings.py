@@ -71,7 +71,9 @@ PRESETS = {
         learning_rate=6e-3,
         vocabulary_size=4000,
     ),
-    "small": Settings(encoder_size=64, hidden_size=176, attention=True, judge=True),
+    "small": Settings(
+        encoder_size=64, hidden_size=176, attention=True, judge=True, max_pairs=300_000
+    ),
     "classic": Settings(),
     "paper": Settings(
         embedding_size=512,

@@ -63,7 +63,9 @@ def test_the_run_folder(dialogue_folder):
     text = {"config.json", "metrics.jsonl", "vocabulary.txt", "valid.tsv", "test.tsv"}
     assert names == {"model.safetensors", "loss.png", "kl.png", *text}
     records = list(map(json.loads, (dialogue_folder / "metrics.jsonl").read_text().splitlines()))
-    assert [record["stage"] for record in records] == ["lv", "lv", "mle", "mle", "lm", "lm"]
+    assert [record["stage"] for record in records] == [
+        name for name in ("lv", "mle", "lm", "judge") for _ in range(2)
+    ]
     assert {"kl", "active_units"} < records[0].keys()
 
 

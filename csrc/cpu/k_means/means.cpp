@@ -34,7 +34,8 @@ void tally_as(const TallyParams& params, const Real* origins, Runtime& runtime) 
   const Groups events(
       counted ? 2 * moves : moves, params.k,
       [&](int64_t i) { return counted ? 2 * moved[i / 2] + i % 2 : 2 * moved[i]; },
-      [&](int64_t event) { return (event & 1 ? counted : labels)[event / 2]; });
+      // GCC 12's sanitizer miscompiles a subscript of a conditional.
+      [&](int64_t event) { return event & 1 ? counted[event / 2] : labels[event / 2]; });
 
   const auto accumulate = kernels<Real>().accumulate;
   for_each_range(runtime, params.k, events.groups_per_task(dim), [&](int64_t index, int64_t end) {

@@ -146,3 +146,5 @@ def test_the_dialogue_script_sets_the_tables_beside_the_papers(tmp_path):
         assert shown == papers
     assert [row[0] for row in shells] == ["0 (0)", "1 (4)", "2 (8)", "3 (12)", "4 (16)"]
     assert (tmp_path / "out/shells.png").read_bytes().startswith(b"\x89PNG")
+    weights = load_file(tmp_path / "out/run/model.safetensors")
+    assert not any("attention" in name for name in weights)  # the paper has none

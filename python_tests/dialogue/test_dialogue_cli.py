@@ -92,7 +92,7 @@ def test_eval_prints_json_or_tables(cli):
     assert (figures["pairs"], figures["prompts"], figures["samples"]) == (9, 7, 2)
     assert list(figures["decoders"]) == ["lv", "mle", "mmi", "sample", "lv+mmi"]
     starts = [line.split()[0] for line in cli("eval", *sizes)[1].splitlines() if line]
-    assert starts[-8:] == ["replies", "lv", "mle", "mmi", "sample", "reference", "radius", "1.5"]
+    assert starts[-9:] == ["replies", *figures["decoders"], "reference", "radius", "1.5"]
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def reply_to(models, prompts, count=1, seed=0, **options):
     return generate(models, Sequences.from_lists(prompts), Decoding(**options), count, seed, QUIET)
 
 
-def next_word(model, prompt, prefix):
+def next_word(model, prompt, prefix, may_copy=True):
     """log p of each word after `prefix`."""
     prompt = torch.tensor([prompt])
     is_conditional = hasattr(model, "prompt_encoder")
@@ -48,7 +48,11 @@ def next_word(model, prompt, prefix):
     )
     for word in EOS, *prefix:
         state, output = model.decoder.step(state, torch.tensor([word]))
-    return model.decoder.log_prob(output)[0]
+    return (
+        model.decoder.log_prob(output)
+        if may_copy
+        else model.decoder.softmax.log_prob(output.vectors)
+    )[0]
 
 
 def plain_beam(models, prompt, width, weight, mmi_words):
@@ -56,7 +60,7 @@ def plain_beam(models, prompt, width, weight, mmi_words):
     while any(EOS not in words for _, words in beam):
         grown = [entry for entry in beam if EOS in entry[1]]
         for total, words in (entry for entry in beam if EOS not in entry[1]):
-            scores = next_word(models.mle, prompt, words)
+            scores = next_word(models.mle, prompt, words, may_copy=not mmi_words)
             if len(words) < mmi_words:
                 scores = scores - weight * next_word(models.lm, prompt, words)
             allowed = [EOS] * bool(words)
@@ -156,6 +160,14 @@ def test_batched_beam_search_is_plain_beam_search(width, decoder, mmi_words, att
     assert found == [plain_beam(models, prompt, width, 0.9, mmi_words) for prompt in PROMPTS]
 
 
+def test_mmi_does_not_echo_the_prompt_where_mle_would():
+    models = make_models(words=300)
+    models.mle.decoder.attention.query.bias[-1] = -50  # every word is a copy
+    prompts = [[word, word + 1, EOS] for word in range(2, 298, 30)]
+    figures = Evaluator(models, 0, QUIET).decoders(prompts)
+    assert (figures["mle"]["echo_percent"], figures["mmi"]["echo_percent"]) == (100, 0)
+
+
 def test_a_wide_beam_ranks_every_possible_reply():
     models = make_models()
     every = [list(r) for n in (1, 2, 3) for r in itertools.product((2, 3, 4), repeat=n)]
@@ -206,6 +218,7 @@ def test_zipf_recovers_the_exponent(exponent):
 def test_diversity():
     replies = [[2, 3, 2], [2, 3, 2], [4], [2, 3]]
     assert metrics.unique_percent(replies) == 75
+    assert metrics.echo_percent([[3, 2, 5], [2], [2, 3], [4]], replies) == 25
     assert (metrics.distinct(replies, 1), metrics.distinct(replies, 2)) == (3 / 9, 2 / 5)
     assert metrics.distinct([[2]], 2) is metrics.zipf_exponent([[2]]) is None
 

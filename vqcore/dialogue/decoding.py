@@ -81,8 +81,15 @@ class Scorer:
     """The objective of the next word, for a batch of partial replies of one length."""
 
     def __init__(
-        self, decoder: Decoder, state: DecoderState, max_length: int, anti: AntiModel | None = None
+        self,
+        decoder: Decoder,
+        state: DecoderState,
+        max_length: int,
+        anti: AntiModel | None,
+        *,
+        may_copy: bool,
     ) -> None:
+        self._may_copy = may_copy
         self.max_length, self.rows = max_length, len(state.hidden)
         self.device = state.hidden.device
         self._decoder, self._state, self._anti, self._length = decoder, state, anti, -1
@@ -92,6 +99,8 @@ class Scorer:
         """Go on with these rows, each after one more word. The first word is <eos>."""
         self._length += 1
         self._state, self._output = self._decoder.step(self._state.select(rows), words)
+        if not self._may_copy:
+            self._output = self._output._replace(pointer=None)
         if self._anti and self._anti_state and self._length < self._anti.words:
             state = self._anti_state.select(rows)
             self._anti_state, self._anti_output = self._anti.model.decoder.step(state, words)
@@ -228,7 +237,9 @@ def _start(
     if "mmi" in how.parts:
         assert models.lm
         anti = AntiModel(models.lm, how.mmi_weight, how.mmi_words)
-    return Scorer(decoder, state, models.settings.max_length, anti)
+    # Nothing tells of a prompt as well as its own words, so MMI with no z to follow would echo it.
+    may_copy = "lv" in how.parts or not anti
+    return Scorer(decoder, state, models.settings.max_length, anti, may_copy=may_copy)
 
 
 def _before_end(tokens: list[int]) -> list[int]:

@@ -96,6 +96,7 @@ class Evaluator:
             "distinct_2": metrics.distinct(replies, 2),
             "relevance": self.relevance(mle, prompts, replies),
             "judged_relevance": self.relevance(self.models.judge, prompts, replies),
+            "echo_percent": metrics.echo_percent(prompts, replies),
             "mean_length": sum(map(len, replies)) / len(replies),
         }
 

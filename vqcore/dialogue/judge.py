@@ -27,6 +27,8 @@ class Judge(nn.Module):
         super().__init__()
         self.words = nn.Parameter(torch.randn(num_words, size) * size**-0.5)
         self.prompt_side, self.reply_side = _Side(size), _Side(size)
+        # It would add the same to every prompt's score, so AdamW would move it by rounding alone.
+        self.prompt_side.layers[-1].register_parameter("bias", None)
 
     def forward(self, batch: Batch) -> Tensor:
         """The misfit of each pair, (B,). It compares the prompts of one reply, not replies."""

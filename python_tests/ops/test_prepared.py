@@ -38,7 +38,8 @@ def test_hostile_inputs(device, metric, case):
     assert_exact(device, x, codebook, metric=metric, prepared=True)
 
 
-def test_the_packed_codes_are_what_is_searched():
+def test_the_packed_codes_are_what_is_searched(set_threads):
+    set_threads(1)  # several would split the codes, and compare their winners by the plain ones
     codebook = torch.eye(600)
     codes, packed, metric = prepare(codebook)._operands
     misled = torch.ops.vqcore._search(codebook[:9], codes.flip(0), packed, None, metric)

@@ -42,7 +42,8 @@ target_compile_definitions(vqcore_bindings INTERFACE
   TORCH_TARGET_VERSION=0x020b000000000000 VQCORE_LIBRARY=vqcore)
 target_link_libraries(vqcore_bindings INTERFACE vqcore_options Python::Module ${TORCH_CPU_LIBRARY})
 
-file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp csrc/cpu/k_means/*.cpp)
+file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*/*.cpp)
+list(FILTER cpu_sources EXCLUDE REGEX "/isa/table.cpp$")
 Python_add_library(_C MODULE WITH_SOABI ${cpu_sources})
 target_link_libraries(_C PRIVATE vqcore_bindings python_module)
 target_compile_definitions(_C PRIVATE VQCORE_DISPATCH_KEY=CPU)
@@ -96,7 +97,7 @@ add_instruction_set(avx2 ${x86} 8 avx2 fma bmi)
 add_instruction_set(neon_i8mm ${arm} 4 i8mm)
 add_instruction_set(neon_dot ${arm} 4 dotprod)
 add_instruction_set(portable .* 4)
-set_source_files_properties(csrc/cpu/dispatch.cpp PROPERTIES
+set_source_files_properties(csrc/cpu/runtime/dispatch.cpp PROPERTIES
   COMPILE_DEFINITIONS "VQCORE_INSTRUCTION_SETS=${instruction_sets}")
 
 install(TARGETS _C DESTINATION .)

@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "common/clustering_params.h"
+#include "common/k_means_params.h"
 #include "common/params.h"
 #include "common/softmax_params.h"
 

@@ -1,11 +1,11 @@
-// vqcore._C. Loading it also registers the CPU kernels, through ops.cpp.
+// vqcore._C. Loading it also registers the CPU kernels, through the files beside it.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "cpu/dispatch.h"
 #include "cpu/k_means/assign.h"
 #include "cpu/k_means/auction.h"
+#include "cpu/runtime/dispatch.h"
 
 namespace {
 

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <memory>
 
-#include "cpu/pages.h"
+#include "cpu/runtime/pages.h"
 #include "torch/arguments.h"
 
 namespace vqcore {

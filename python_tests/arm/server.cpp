@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "common/backend.h"
-#include "cpu/dispatch.h"
+#include "cpu/runtime/dispatch.h"
 
 namespace {
 

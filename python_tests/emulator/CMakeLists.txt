@@ -13,12 +13,12 @@ set(CMAKE_SHARED_LIBRARY_PREFIX "")
 
 # Some headers shadow the real ones: the twins of the PTX wrappers, and launch.h with its two lines
 # of CUDA's own syntax rewritten.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CSRC}/cuda/launch.h)
-file(READ ${CSRC}/cuda/launch.h launch)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${CSRC}/cuda/runtime/launch.h)
+file(READ ${CSRC}/cuda/runtime/launch.h launch)
 string(REGEX REPLACE "([a-z_]+)<<<([^\n]*)>>>\\(" "emulator::launch(\\1, {\\2}, " launch "${launch}")
 string(REGEX REPLACE "extern __shared__ [^\n]* ([a-z_]+)\\[\\];"
        "unsigned char* \\1 = emulator::shared_memory();" launch "${launch}")
-file(CONFIGURE OUTPUT rewritten/cuda/launch.h CONTENT "${launch}" @ONLY)
+file(CONFIGURE OUTPUT rewritten/cuda/runtime/launch.h CONTENT "${launch}" @ONLY)
 include_directories(include ${CMAKE_BINARY_DIR}/rewritten ${CSRC})
 
 add_compile_options(-Wall -Wextra -Werror -Wno-unknown-pragmas -Wno-narrowing -ffp-contract=off -fno-plt)

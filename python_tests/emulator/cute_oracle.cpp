@@ -3,8 +3,8 @@
 #include <cute/tensor.hpp>
 
 // CuTe's own header comes first.
-#include "cuda/products/wgmma_descriptor.h"
 #include "cuda/search/packed.h"
+#include "cuda/search/products/wgmma_descriptor.h"
 #include "wgmma_layouts.h"
 
 int main() {

@@ -3,9 +3,9 @@
 // alone.
 #include <cstdio>
 
-#include "cuda/launch.h"
-#include "cuda/products/wgmma_descriptor.h"
-#include "cuda/ptx_hopper.h"
+#include "cuda/runtime/launch.h"
+#include "cuda/runtime/ptx_hopper.h"
+#include "cuda/search/products/wgmma_descriptor.h"
 
 namespace {
 

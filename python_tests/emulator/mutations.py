@@ -59,7 +59,7 @@ MUTATIONS = [*(("mma", name) for name in MMA), *(("wgmma", name) for name in WGM
 
 
 def write_mutable_copy(product, mutations):
-    source = (emulator.ROOT / f"csrc/cuda/products/{product}.h").read_text()
+    source = (emulator.ROOT / f"csrc/cuda/search/products/{product}.h").read_text()
     places = {}
     for name, (pattern, occurrence, replacement) in mutations.items():
         span = list(re.finditer(pattern, source))[occurrence].span()
@@ -70,7 +70,7 @@ def write_mutable_copy(product, mutations):
     declaration = '[[gnu::visibility("default")]] int' if product == "mma" else "extern int"
     source = f"{declaration} mutation;\n{source}"
 
-    copy = emulator.BUILD / f"mutated/cuda/products/{product}.h"
+    copy = emulator.BUILD / f"mutated/cuda/search/products/{product}.h"
     copy.parent.mkdir(parents=True, exist_ok=True)
     if not copy.exists() or copy.read_text() != source:
         copy.write_text(source)

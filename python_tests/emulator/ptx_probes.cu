@@ -2,8 +2,8 @@
 // over as they are, by thread, so that the layouts are stated in test_ptx.py alone.
 #include <cstdio>
 
-#include "cuda/launch.h"
-#include "cuda/ptx.h"
+#include "cuda/runtime/launch.h"
+#include "cuda/runtime/ptx.h"
 
 namespace {
 

@@ -1,4 +1,4 @@
-"""Each wrapper in csrc/cuda/ptx.h on a GPU, and its twin on the emulator, against one oracle."""
+"""Each wrapper in ptx.h on a GPU, and its twin on the emulator, against one oracle."""
 
 import ctypes
 import functools
@@ -183,7 +183,7 @@ def test_half_to_float(chip):
 
 
 def test_every_wrapper_has_a_probe():
-    header = (emulator.ROOT / "csrc/cuda/ptx.h").read_text()
+    header = (emulator.ROOT / "csrc/cuda/runtime/ptx.h").read_text()
     probes = (emulator.SOURCE / "ptx_probes.cu").read_text()
     wrappers = set(re.findall(r"__device__ [\w ]+ (\w+)\(", header))
     assert wrappers == set(re.findall(r"ptx::(\w+)", probes))

@@ -1,4 +1,4 @@
-"""The wrappers in csrc/cuda/ptx_hopper.h on a GPU, and their twins, against one oracle."""
+"""The wrappers in csrc/cuda/runtime/ptx_hopper.h on a GPU, and their twins, against one oracle."""
 
 import ctypes
 import functools
@@ -84,7 +84,7 @@ def test_wgmma_loses_no_more_than_the_error_bound_allows(run, large):
 
 
 def test_every_wrapper_is_in_the_probe():
-    header = (emulator.ROOT / "csrc/cuda/ptx_hopper.h").read_text()
+    header = (emulator.ROOT / "csrc/cuda/runtime/ptx_hopper.h").read_text()
     probe = (emulator.SOURCE / "hopper_probes.cu").read_text()
     assert set(re.findall(r"__device__ [\w ]+ (\w+)\(", header)) == set(
         re.findall(r"ptx::(\w+)", probe)

@@ -166,7 +166,7 @@ def test_ptxas_neither_serialises_wgmma_nor_ignores_its_registers():
 
 @pytest.mark.slow
 def test_a_register_spill_fails_the_build(built):
-    product = built / "csrc/cuda/products/mma.h"
+    product = built / "csrc/cuda/search/products/mma.h"
     product.write_text(product.read_text().replace("= 4 / kCodeWarps;", "= 8 / kCodeWarps;"))
     done = python(built, "setup.py", "build_ext", "--inplace")
     assert done.returncode != 0

@@ -4,7 +4,7 @@ import torch
 
 from vqcore.ops.sums import tensor_core_sums
 
-ALLOWED_ERROR = 2.0**-19  # of one instruction, as in csrc/cuda/products/float16_bound.h
+ALLOWED_ERROR = 2.0**-19  # of one instruction, as in csrc/cuda/search/products/float16_bound.h
 
 
 def largest_error(device: torch.device) -> float:

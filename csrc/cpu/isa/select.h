@@ -2,7 +2,7 @@
 // mispredicted half the time. Lists are padded with kNeverRefine to whole vectors.
 #pragma once
 
-#include "cpu/engine.h"
+#include "cpu/search/engine.h"
 #include VQCORE_ISA_HEADER
 
 namespace vqcore::cpu::VQCORE_ISA {

@@ -1,9 +1,9 @@
-// Two small matrix products and a softmax. See cpu/softmax_kernels.h for what each computes.
+// Two small matrix products and a softmax. See cpu/softmax/kernels.h for what each computes.
 #pragma once
 
 #include VQCORE_ISA_HEADER
 #include "cpu/isa/stream.h"
-#include "cpu/softmax_kernels.h"
+#include "cpu/softmax/kernels.h"
 
 namespace vqcore::cpu::VQCORE_ISA::softmax {
 

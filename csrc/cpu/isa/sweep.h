@@ -1,8 +1,8 @@
 // The one loop of the engine: a tile product scores, and a collector takes each tile in turn.
 #pragma once
 
-#include "cpu/collectors.h"
 #include "cpu/isa/pair.h"
+#include "cpu/search/collectors.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
 

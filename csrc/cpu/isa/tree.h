@@ -5,7 +5,7 @@
 
 #include "common/bound.h"
 #include "cpu/isa/pair.h"
-#include "cpu/kernels.h"
+#include "cpu/runtime/kernels.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
 

@@ -3,7 +3,7 @@
 #include "cpu/k_means/labels.h"
 #include "cpu/k_means/neighbourhoods.h"
 #include "cpu/k_means/table_labels.h"
-#include "cpu/ops.h"
+#include "cpu/runtime/ops.h"
 
 namespace vqcore::cpu {
 namespace {

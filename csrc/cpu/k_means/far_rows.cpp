@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "cpu/k_means/weighted_rows.h"
-#include "cpu/memory.h"
-#include "cpu/ops.h"
+#include "cpu/runtime/memory.h"
+#include "cpu/runtime/ops.h"
 
 namespace vqcore::cpu {
 

@@ -5,9 +5,9 @@
 
 #include "cpu/k_means/assign.h"
 #include "cpu/k_means/means.h"
-#include "cpu/memory.h"
-#include "cpu/ops.h"
-#include "cpu/parallel.h"
+#include "cpu/runtime/memory.h"
+#include "cpu/runtime/ops.h"
+#include "cpu/runtime/parallel.h"
 
 namespace vqcore::cpu {
 namespace {

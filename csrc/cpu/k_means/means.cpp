@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cpu/groups.h"
-#include "cpu/ops.h"
+#include "cpu/k_means/groups.h"
+#include "cpu/runtime/ops.h"
 
 namespace vqcore::cpu {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "common/bound.h"
 #include "common/philox.h"
-#include "cpu/groups.h"
+#include "cpu/k_means/groups.h"
 
 namespace vqcore::cpu {
 namespace {

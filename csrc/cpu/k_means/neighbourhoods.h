@@ -9,7 +9,7 @@
 #include <functional>
 #include <span>
 
-#include "cpu/index.h"
+#include "cpu/search/index.h"
 
 namespace vqcore::cpu {
 

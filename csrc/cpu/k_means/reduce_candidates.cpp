@@ -1,8 +1,8 @@
 // The end of k-means||: pick k of the weighted candidates greedily, and refine them by Lloyd.
 #include "common/seeding.h"
-#include "cpu/index.h"
 #include "cpu/k_means/lottery.h"
-#include "cpu/ops.h"
+#include "cpu/runtime/ops.h"
+#include "cpu/search/index.h"
 
 namespace vqcore::cpu {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "common/bound.h"
-#include "cpu/pages.h"
+#include "cpu/runtime/pages.h"
 
 namespace vqcore::cpu {
 namespace {

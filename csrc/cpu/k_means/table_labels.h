@@ -6,7 +6,7 @@
 // Bounds are 16-bit counts of a fixed step, so they are lowered with no rounding.
 #pragma once
 
-#include "cpu/index.h"
+#include "cpu/search/index.h"
 
 namespace vqcore::cpu {
 

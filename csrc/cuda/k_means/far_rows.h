@@ -1,7 +1,7 @@
 // The rows that empty clusters move to.
 #pragma once
 
-#include "cuda/team.h"
+#include "cuda/runtime/team.h"
 
 namespace vqcore::cuda {
 

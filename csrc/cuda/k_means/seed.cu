@@ -1,9 +1,9 @@
 // seed_centroids, and the two small kernels that its stages share.
 #include "common/seeding.h"
 #include "cuda/k_means/seed.h"
-#include "cuda/ops.h"
-#include "cuda/statistics.h"
-#include "cuda/team.h"
+#include "cuda/k_means/statistics.h"
+#include "cuda/runtime/ops.h"
+#include "cuda/runtime/team.h"
 
 namespace vqcore::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // The stages of k-means||: rounds that sample candidates, then greedy k-means++ among them.
 #pragma once
 
-#include "cuda/warp.h"
-#include "cuda/workspace.h"
+#include "cuda/runtime/warp.h"
+#include "cuda/runtime/workspace.h"
 
 namespace vqcore::cuda {
 

@@ -1,8 +1,8 @@
 // Greedy weighted k-means++ on the candidates. One launch takes many steps: a job tries a step's
 // trials on one span of candidates, and the block that ends a step's last job chooses among them.
 #include "common/seeding.h"
-#include "cuda/handover.h"
 #include "cuda/k_means/seed.h"
+#include "cuda/runtime/handover.h"
 #include "cuda/search/pairs.h"
 
 namespace vqcore::cuda {

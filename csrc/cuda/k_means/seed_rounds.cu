@@ -3,10 +3,10 @@
 #include <vector>
 
 #include "common/seeding.h"
-#include "cuda/clusters.h"
+#include "cuda/k_means/clusters.h"
 #include "cuda/k_means/seed.h"
+#include "cuda/k_means/statistics.h"
 #include "cuda/search/assign.h"
-#include "cuda/statistics.h"
 
 namespace vqcore::cuda {
 namespace {

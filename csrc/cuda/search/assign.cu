@@ -1,8 +1,8 @@
 #include "cuda/search/assign.h"
 
-#include "cuda/products/float16.h"
 #include "cuda/search/best.h"
 #include "cuda/search/codebook.h"
+#include "cuda/search/products/float16.h"
 
 namespace vqcore::cuda {
 

@@ -1,8 +1,8 @@
 // Euclidean searches of the same rows against one codebook after another, as clustering makes them.
 #pragma once
 
+#include "cuda/runtime/workspace.h"
 #include "cuda/search/search.h"
-#include "cuda/workspace.h"
 
 namespace vqcore::cuda {
 

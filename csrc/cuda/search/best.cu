@@ -1,10 +1,10 @@
 // Runs the stages that find each row's nearest code.
 #include "cuda/search/best.h"
 
-#include "cuda/collectors/class_leaders.h"
-#include "cuda/collectors/under_threshold.h"
-#include "cuda/products/float16.h"
 #include "cuda/search/codebook.h"
+#include "cuda/search/collectors/class_leaders.h"
+#include "cuda/search/collectors/under_threshold.h"
+#include "cuda/search/products/float16.h"
 #include "cuda/search/slabs.h"
 
 namespace vqcore::cuda {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/backend.h"
-#include "cuda/collectors/two_least.h"
+#include "cuda/search/collectors/two_least.h"
 
 namespace vqcore::cuda {
 

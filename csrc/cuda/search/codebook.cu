@@ -1,9 +1,9 @@
 #include "cuda/search/codebook.h"
 
-#include "cuda/ops.h"
-#include "cuda/path.h"
-#include "cuda/products/float16.h"
-#include "cuda/products/float16_bound.h"
+#include "cuda/runtime/ops.h"
+#include "cuda/runtime/path.h"
+#include "cuda/search/products/float16.h"
+#include "cuda/search/products/float16_bound.h"
 
 namespace vqcore::cuda {
 namespace {

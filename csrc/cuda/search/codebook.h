@@ -1,8 +1,8 @@
 // Chooses the path of a search, and packs its codes for that path: for one call, or to be kept.
 #pragma once
 
+#include "cuda/runtime/workspace.h"
 #include "cuda/search/search.h"
-#include "cuda/workspace.h"
 
 namespace vqcore::cuda {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/distance.h"
-#include "cuda/team.h"
+#include "cuda/runtime/team.h"
 
 namespace vqcore::cuda {
 

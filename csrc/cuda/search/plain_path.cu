@@ -1,7 +1,7 @@
 // Compiles the screen for the plain tile product.
-#include "cuda/collectors/class_leaders.h"
-#include "cuda/collectors/list.h"
-#include "cuda/products/plain.h"
+#include "cuda/search/collectors/class_leaders.h"
+#include "cuda/search/collectors/list.h"
+#include "cuda/search/products/plain.h"
 
 namespace vqcore::cuda {
 

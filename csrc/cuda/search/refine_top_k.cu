@@ -1,7 +1,7 @@
 // The exact end of a search for k codes: a warp orders each row's candidates.
+#include "cuda/runtime/workspace.h"
 #include "cuda/search/nearest_codes.h"
 #include "cuda/search/top_k.h"
-#include "cuda/workspace.h"
 
 namespace vqcore::cuda {
 namespace {

@@ -3,9 +3,9 @@
 
 #include "common/metrics/list.h"
 #include "common/params.h"
+#include "cuda/runtime/warp.h"
 #include "cuda/search/code_order.h"
 #include "cuda/search/packed.h"
-#include "cuda/warp.h"
 
 namespace vqcore::cuda {
 

@@ -1,7 +1,7 @@
 // Between the two tensor-core screens: decides the rows whose runner-up cannot win.
-#include "cuda/products/float16_bound.h"
 #include "cuda/search/best.h"
 #include "cuda/search/best_code.h"
+#include "cuda/search/products/float16_bound.h"
 
 namespace vqcore::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // Between the two screens of a search for k codes: turns the k-th least upper bound into a
 // threshold.
-#include "cuda/products/float16_bound.h"
-#include "cuda/products/plain_bound.h"
+#include "cuda/search/products/float16_bound.h"
+#include "cuda/search/products/plain_bound.h"
 #include "cuda/search/screen.h"
 #include "cuda/search/top_k.h"
 

@@ -1,6 +1,6 @@
 // Summarises each code, for the metrics that do not take codes as they are.
-#include "cuda/products/plain_bound.h"
 #include "cuda/search/codebook.h"
+#include "cuda/search/products/plain_bound.h"
 
 namespace vqcore::cuda {
 namespace {

@@ -1,7 +1,7 @@
 // Compiles the screen for every tensor-core tile product, and runs the one that suits the search.
-#include "cuda/collectors/list.h"
-#include "cuda/collectors/two_least.h"
-#include "cuda/products/list.h"
+#include "cuda/search/collectors/list.h"
+#include "cuda/search/collectors/two_least.h"
+#include "cuda/search/products/list.h"
 
 namespace vqcore::cuda {
 

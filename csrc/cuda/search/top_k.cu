@@ -2,10 +2,10 @@
 // candidates under it, and then their exact order.
 #include "cuda/search/top_k.h"
 
-#include "cuda/collectors/group_minima.h"
-#include "cuda/collectors/under_threshold.h"
-#include "cuda/products/float16.h"
 #include "cuda/search/codebook.h"
+#include "cuda/search/collectors/group_minima.h"
+#include "cuda/search/collectors/under_threshold.h"
+#include "cuda/search/products/float16.h"
 
 namespace vqcore::cuda {
 namespace {

@@ -1,5 +1,5 @@
 // Hopper's asynchronous instructions. Each takes effect as late as it may, and what it will write
-// holds poison until then. csrc/cuda/ptx_hopper.h says what they do.
+// holds poison until then. csrc/cuda/runtime/ptx_hopper.h says what they do.
 #pragma once
 
 #include "emulator.h"

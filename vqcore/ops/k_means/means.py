@@ -8,7 +8,7 @@ from torch import Tensor
 from vqcore.ops.k_means import steps
 from vqcore.ops.k_means.problem import Block, Problem
 
-# The columns that follow a cluster's sum, and the limit, as in csrc/common/clustering_params.h.
+# The columns that follow a cluster's sum, and the limit, as in csrc/common/k_means_params.h.
 _WEIGHT, _MEMBERS, _LARGEST_TERM_REMOVED, _LARGEST_WEIGHT_REMOVED = range(-4, 0)
 _MAX_CANCELLATION = 4096
 

@@ -1,4 +1,4 @@
-"""The kernels of k-means. csrc/common/clustering_params.h says what each computes."""
+"""The kernels of k-means. csrc/common/k_means_params.h says what each computes."""
 
 import torch
 from torch import Tensor

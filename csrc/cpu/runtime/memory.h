@@ -1,0 +1,86 @@
+// Uninitialised, cache-aligned arrays, and rows read in the working type.
+#pragma once
+
+#include <memory>
+#include <new>
+
+#include "common/params.h"
+#include "cpu/runtime/dispatch.h"
+
+namespace vqcore::cpu {
+
+template <class T>
+class Array {
+ public:
+  Array() = default;
+  explicit Array(int64_t size)
+      : bytes_(size > 0 ? new char[size_t(size) * sizeof(T) + kAlignment] : nullptr),
+        data_(reinterpret_cast<T*>(round_up(intptr_t(bytes_.get()), kAlignment))),
+        size_(size) {}
+
+  T* data() const { return data_; }
+  T* begin() const { return data_; }
+  T* end() const { return data_ + size_; }
+  T& operator[](int64_t i) const { return data_[i]; }
+  int64_t size() const { return size_; }
+
+ private:
+  static constexpr int64_t kAlignment = 64;
+
+  std::unique_ptr<char[]> bytes_;
+  T* data_ = nullptr;
+  int64_t size_ = 0;
+};
+
+// This thread's memory for one call of a screen kernel.
+inline void* screen_scratch(int64_t dim) {
+  thread_local Array<char> scratch;
+  if (scratch.size() < scratch_bytes(dim)) scratch = Array<char>(scratch_bytes(dim));
+  return scratch.data();
+}
+
+// Gives one problem's rows as Real: in place if they are, else converted into one of its slots.
+template <class Real>
+class RowReader {
+ public:
+  explicit RowReader(const Rows& rows, int64_t slots = 1)
+      : rows_(rows), converted_(rows.dtype == kDtypeOf<Real> ? 0 : slots * rows.dim) {}
+
+  const Real* operator()(int64_t row, int64_t slot = 0) const {
+    if (rows_.dtype == kDtypeOf<Real>) {
+      return static_cast<const Real*>(rows_.data) + row * rows_.row_stride;
+    }
+    Real* converted = converted_.data() + slot * rows_.dim;
+    kernels<Real>().widen(rows_.row(0, row), rows_.dtype, rows_.dim, converted);
+    return converted;
+  }
+
+  // For rows taken out of order. The hardware follows a long row by itself, once it has begun.
+  void prefetch(int64_t row) const {
+    const char* bytes = static_cast<const char*>(rows_.row(0, row));
+    const int64_t size = lesser<int64_t>(rows_.dim * element_size(rows_.dtype), 512);
+    for (int64_t at = 0; at < size; at += 64) __builtin_prefetch(bytes + at);
+  }
+
+ private:
+  Rows rows_;
+  Array<Real> converted_;
+};
+
+template <class Real>
+Rows rows_of(const Real* data, int64_t count, int64_t dim) {
+  return {data, kDtypeOf<Real>, 1, count, dim, 0, dim};
+}
+
+// One problem's rows, which must be Real.
+template <class Real>
+Codes<Real> codes_of(const Rows& rows) {
+  return {static_cast<const Real*>(rows.data), rows.count, rows.dim, rows.row_stride};
+}
+
+// Row `row` of a contiguous output.
+inline void* output_row(void* data, Dtype dtype, int64_t dim, int64_t row) {
+  return static_cast<char*>(data) + row * dim * element_size(dtype);
+}
+
+}  // namespace vqcore::cpu

@@ -1,0 +1,46 @@
+#include "cpu/search/neighbours.h"
+
+#include <queue>
+#include <tuple>
+#include <vector>
+
+#include "cpu/search/ordering.h"
+
+namespace vqcore::cpu {
+
+template <class Real>
+void order_exactly(const Screen<Real>& screen, const Real* row, Neighbour* list, int64_t count,
+                   int64_t k, bool is_nearly_sorted) {
+  with_metric<Real>(screen.metric, [&]<class Metric>(TypeOf<Metric>) {
+    order_by_defining(list, count, k, is_nearly_sorted, [&](const Neighbour& each) {
+      return Metric::distance(InOrder<Real>{row, screen.codes[each.index], screen.codes.dim});
+    });
+  });
+}
+
+int64_t insert_copies(const int32_t* next_copy, Neighbour* list, int64_t count, int64_t k) {
+  const auto has_copy = [&](const Neighbour& each) { return next_copy[each.index] >= 0; };
+  if (std::none_of(list, list + count, has_copy)) return count;
+
+  // Different codes that tie share a rank, and their copies interleave by index.
+  using Entry = std::tuple<int64_t, int64_t, int64_t>;  // rank, index, place of the original
+  std::priority_queue<Entry, std::vector<Entry>, std::greater<>> waiting;
+  const std::vector<Neighbour> originals(list, list + count);
+  for (int64_t place = 0, rank = 0; place < count; ++place) {
+    rank += place > 0 && list[place].low > list[place - 1].high;
+    waiting.emplace(rank, list[place].index, place);
+  }
+  for (count = 0; count < k && !waiting.empty(); ++count) {
+    const auto [rank, index, place] = waiting.top();
+    waiting.pop();
+    list[count] = {originals[place], index};
+    if (next_copy[index] >= 0) waiting.emplace(rank, next_copy[index], place);
+  }
+  return count;
+}
+
+template void order_exactly(const Screen<float>&, const float*, Neighbour*, int64_t, int64_t, bool);
+template void order_exactly(const Screen<double>&, const double*, Neighbour*, int64_t, int64_t,
+                            bool);
+
+}  // namespace vqcore::cpu

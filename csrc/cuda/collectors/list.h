@@ -1,7 +1,0 @@
-// The collectors that are compiled for every tile product. Each is a template on the score's type.
-#pragma once
-
-#include "cuda/collectors/group_minima.h"
-#include "cuda/collectors/under_threshold.h"
-
-#define VQCORE_COLLECTORS(COLLECTOR) COLLECTOR(GroupMinima) COLLECTOR(UnderThreshold)

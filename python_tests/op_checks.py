@@ -7,6 +7,10 @@ from vqcore import reference
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 METRICS = ["euclidean", "cosine", "inner_product"]
+# What other builds of the kernels have to pass.
+KERNEL_TESTS = [
+    f"python_tests/{folder}" for folder in ("runtime", "search", "k_means", "quantize", "softmax")
+]
 
 
 def column(*values, dtype=torch.float32):

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from op_checks import KERNEL_TESTS
 
 import emulator
 
@@ -40,5 +41,5 @@ def test_a_read_past_a_tensor_is_reported():
 
 
 def test_the_op_suite_is_clean():
-    done = run_sanitized("-m", "pytest", "-xqs", "-m", "emulator and not slow", "python_tests/ops")
+    done = run_sanitized("-m", "pytest", "-xqs", "-m", "emulator and not slow", *KERNEL_TESTS)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from op_checks import KERNEL_TESTS
 
 from vqcore import _C
 
@@ -53,7 +54,7 @@ def test_the_kernels_are_clean_under_address_and_undefined_sanitizers(tree):
         "LD_PRELOAD": " ".join(map(str.strip, libraries)),
         "ASAN_OPTIONS": "detect_leaks=0",
     }
-    tests = ["python_tests/ops", "python_tests/softmax", "-k", "not test_process"]
+    tests = [*KERNEL_TESTS, "-k", "not test_process"]
     # A sanitizer ends the process, and a captured report would be lost with it.
     assert run_tests(tree, *tests, "--capture=sys", **sanitizer) == 0
 
@@ -61,7 +62,7 @@ def test_the_kernels_are_clean_under_address_and_undefined_sanitizers(tree):
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
 def test_clang_builds_kernels_that_pass(tree):
     build(tree, CXX="clang++", VQCORE_WERROR="1")
-    assert run_tests(tree, "python_tests/ops", "python_tests/softmax") == 0
+    assert run_tests(tree, *KERNEL_TESTS) == 0
 
 
 @pytest.mark.skipif("avx512_vnni" not in _C.available_isas(), reason="needs AVX-512 VNNI")
@@ -79,7 +80,7 @@ def test_amx_and_avx_vnni_pass_with_their_own_instructions_replaced(tree):
     replace("CMakeLists.txt", r"avx512vnni amx\)", "avx512vnni)")
     replace("CMakeLists.txt", "avx2 avxvnni", "avx2 avx512vl avx512vnni")
     build(tree)
-    assert run_tests(tree, "python_tests/ops", "python_tests/softmax", "-k", "amx or avx_vnni") == 0
+    assert run_tests(tree, *KERNEL_TESTS, "-k", "amx or avx_vnni") == 0
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="there is one instruction set")
@@ -101,7 +102,9 @@ def test_the_suite_notices_a_fifth_of_a_term_missing_from_the_bound(tree, term):
     assert header.read_text().count(term) == 1
     header.write_text(header.read_text().replace(term, f"0.8f * {term}"))
     build(tree)
-    assert run_tests(tree, "python_tests/ops/test_error_bound.py") == pytest.ExitCode.TESTS_FAILED
+    assert (
+        run_tests(tree, "python_tests/search/test_error_bound.py") == pytest.ExitCode.TESTS_FAILED
+    )
 
 
 # A term of a bound, a weaker one, and a test that only that term's absence fails.
@@ -120,4 +123,4 @@ def test_the_suite_notices_a_weaker_threshold(tree):
         header.write_text(header.read_text().replace(term, weaker))
     build(tree)
     for *_, test in WEAKENED:
-        assert run_tests(tree, "python_tests/ops", "-k", test) == pytest.ExitCode.TESTS_FAILED
+        assert run_tests(tree, "python_tests/search", "-k", test) == pytest.ExitCode.TESTS_FAILED

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from scale.process_groups import LOOPBACK
+from process_groups import LOOPBACK
 
 from vqcore.dialogue import settings as dialogue
 from vqcore.sentences import presets as sentences

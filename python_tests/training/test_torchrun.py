@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 from dialogue import toy_dialogue
+from process_groups import LOOPBACK
 from safetensors.torch import load_file
-from scale.process_groups import LOOPBACK
 from sentences import toy_corpus
 
 from vqcore.cli import main

@@ -1,9 +1,9 @@
 """What the residual search asks of the host, on each of its routes."""
 
+import emulator
 import pytest
 import torch
 
-import emulator
 import vqcore
 from vqcore.ops.codebooks import EUCLIDEAN
 

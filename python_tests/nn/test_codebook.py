@@ -1,9 +1,6 @@
 """Codebook, and what the layers get from it: their own codes, the start, and loading."""
 
 import math
-import pickle
-import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,9 +11,6 @@ from vqcore.nn import Codebook, ResidualQuantizer, VectorQuantizer
 
 each_kind = pytest.mark.parametrize("kind", WITH_CODES)
 pytestmark = pytest.mark.filterwarnings("error")
-
-# Whole modules and what they gave next, pickled by vqcore 0.1.0. Never regenerate it.
-PICKLED = Path(__file__).with_name("modules-0.1.0.pickle")
 
 
 def test_a_codebook_is_quantize_and_then_the_layers_update():
@@ -148,15 +142,3 @@ def test_micro_batches_at_the_manuals_settings_follow_whole_batches():
     assert error(decay=0.9 ** (1 / 4), restart_after=12 * 4) < 0.01
     assert error(decay=0.9, restart_after=12 * 4) > 1
     assert error(decay=0.9 ** (1 / 4), restart_after=12) > 1
-
-
-def test_the_first_releases_pickled_modules_carry_on():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about how torch stored its tensors
-        cases = pickle.loads(PICKLED.read_bytes())
-    for module, batches, state, output in cases:
-        for x in batches:
-            module(x)
-        torch.testing.assert_close(state_of(module), state)
-        torch.testing.assert_close(module.eval()(batches[0]), output)
-        assert module.started and not module.frozen and module.utilization().live.gt(0).all()

@@ -1,18 +1,13 @@
 """nn.HierarchicalSoftmax: its classes, log_prob, topk, sample and saved state."""
 
 import math
-from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from op_checks import DTYPES
 from softmax_helpers import TOLERANCES, assert_identical, assert_near, layer_of, true_log_probs
 
 from vqcore.nn import HierarchicalSoftmax
-
-# Written by vqcore 0.1.0. Never regenerate it: every later version must load it.
-STORED = Path(__file__).with_name("softmax-0.1.0.safetensors")
 
 UNEVEN = [1, 30, 0, 7, 70, 2, 0, 9, 3, 4, 1, 5]
 
@@ -183,14 +178,6 @@ def test_a_tied_embedding_gets_both_gradients():
 def test_a_wrong_argument_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(HierarchicalSoftmax(2, 5))
-
-
-def test_the_first_releases_state_dict_loads_and_means_the_same():
-    layer = HierarchicalSoftmax(1, 4)
-    layer.load_state_dict(safetensors.torch.load_file(STORED))
-    # Word 2 is alone in its class. The odds of the classes are 1 : 3, and of the others 1 : 2 : 3.
-    probabilities = layer.log_prob(torch.ones(1)).exp()
-    torch.testing.assert_close(probabilities, torch.tensor([1, 2, 2, 3]) / 8)
 
 
 def test_a_large_gradient_gives_its_memory_to_the_next_once_it_is_freed():

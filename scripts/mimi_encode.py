@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import vqcore
-from vqcore.bench.cases import voice
+from vqcore.bench.datasets import voice
 from vqcore.errors import UserError
 
 PIECE_SECONDS = 10  # the encoder's activations grow with the length that it is given

@@ -4,17 +4,17 @@ import pytest
 import torch
 from acceleration.small_tokenizers import MIMI, transformers
 
-from vqcore.bench import cases
 from vqcore.bench.operation import Problem
 from vqcore.bench.plan import plan
+from vqcore.bench.quantize import mimi
 from vqcore.errors import UserError
 
 
 @pytest.fixture
 def load(monkeypatch):
-    cases.mimi_quantizer_and_latents.cache_clear()
+    mimi.mimi_quantizer_and_latents.cache_clear()
     yield lambda loader: monkeypatch.setattr(transformers.MimiModel, "from_pretrained", loader)
-    cases.mimi_quantizer_and_latents.cache_clear()
+    mimi.mimi_quantizer_and_latents.cache_clear()
 
 
 def test_both_contenders_are_judged_on_every_stage(load):

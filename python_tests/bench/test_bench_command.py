@@ -3,18 +3,22 @@
 import gzip
 import json
 import math
+import os
 
 import numpy as np
 import pytest
 import torch
 
 from vqcore import _C, reference
-from vqcore.bench import assignment, datasets
-from vqcore.bench.cases import gaussian, standard_suites
-from vqcore.bench.held_back import run_each
+from vqcore.bench import datasets, timing
+from vqcore.bench.cases import gaussian
 from vqcore.bench.operation import Problem
-from vqcore.bench.records import Report
-from vqcore.bench.timing import BEST_OPENBLAS_CORE
+from vqcore.bench.plan import OPERATIONS
+from vqcore.bench.plot import write_plot
+from vqcore.bench.processes import in_new_process
+from vqcore.bench.records import Ceiling, Report, Result
+from vqcore.bench.search import peers
+from vqcore.bench.search.nearest import wrong_rows
 from vqcore.cli import main
 
 
@@ -97,13 +101,13 @@ def test_seeding_is_judged_after_lloyd_and_the_json_keys_are_stable(bench, tmp_p
             report["ceilings"][0],
             "isa screen_gflops float32_gflops gigabytes_per_second peer_gflops",
         ),
-        (result, "isa rates settled_share"),
+        (result, "isa mode rates ambiguous_share"),
         (result["rates"], "rows_per_second gflops gflops_share"),
         (result["rates"], "gigabytes_per_second bandwidth_share"),
         (report["machine"], "cpu device gpu torch blas_overrides dtype threads repeats"),
         (result, "op suite case metric shape contenders passed ratio approximate_ratio skipped"),
         (result["contenders"][0], "name approximate version setting score seconds spread"),
-        (result["contenders"][0], "samples peak_bytes ratio skipped"),
+        (result["contenders"][0], "figures samples peak_bytes ratio skipped"),
         (report["summaries"][0], "op suite against cases geometric_mean worst_ratio worst_case"),
     ]:
         assert set(keys.split()) <= set(record)
@@ -120,24 +124,35 @@ def test_the_plot_and_the_trace_name_every_op(bench, tmp_path):
     assert "lloyd: 2x4x8" not in names and "aten::randn" not in names
 
 
-def vectors_of_the_peers(isa):
-    return Report({}, [(isa, torch.backends.cpu.get_cpu_capability(), BEST_OPENBLAS_CORE)], [], [])
+def test_the_plot_has_a_mark_for_each_of_many_instruction_sets(tmp_path):
+    isas = [f"isa{number}" for number in range(7)]
+    results = [Result("op", "suite", "case", "wrong_rows", isa, ratio=2) for isa in isas]
+    machine = {"gpu": None, "cpu": "cpu", "threads": 1}
+    write_plot(
+        tmp_path / "a.svg", Report(machine, [Ceiling(i, 1, 1, 1) for i in isas], results, [])
+    )
+    assert all(isa in (tmp_path / "a.svg").read_text() for isa in isas)
+
+
+def vectors_of_the_peers():
+    capability = torch.backends.cpu.get_cpu_capability()
+    return capability, timing.BEST_OPENBLAS_CORE, os.environ.get("OPENBLAS_CORETYPE")
 
 
 @pytest.mark.skipif("avx2" not in _C.available_isas(), reason="needs AVX2")
-def test_each_instruction_set_holds_the_peers_back_too():
-    assert run_each(["avx2", "portable"], vectors_of_the_peers).ceilings == [
-        ("avx2", "AVX2", "Haswell"),
-        ("portable", "DEFAULT", "Nehalem"),
-    ]
+def test_each_instruction_set_holds_the_peers_back_too(monkeypatch):
+    monkeypatch.setattr(timing, "BLAS_OVERRIDES", ["OPENBLAS_CORETYPE"])
+    monkeypatch.setenv("OPENBLAS_CORETYPE", "Prescott")
+    assert in_new_process(vectors_of_the_peers, "avx2") == ("AVX2", "Haswell", None)
+    assert in_new_process(vectors_of_the_peers, "portable") == ("DEFAULT", "Nehalem", None)
 
 
-def test_only_rows_with_close_rivals_count_as_settled(bench, tmp_path):
+def test_only_rows_with_close_rivals_count_as_ambiguous(bench, tmp_path):
     def share(rows):
         # Shorter rows would be searched directly, without the screen.
         np.save(tmp_path / "rows.npy", np.pad(np.array(rows, dtype="f4"), [(0, 0), (0, 1100)]))
         arguments = ["--data", tmp_path / "rows.npy", "--codes", 5, "--peers", "none", "--json"]
-        return json.loads(bench("nearest", *arguments)[1])["results"][0]["settled_share"]
+        return json.loads(bench("nearest", *arguments)[1])["results"][0]["ambiguous_share"]
 
     assert share([[-50, 0], [-50, 30], [0, 50], [50, 0], [50, 30]]) == 0
     # Two pairs, since the transform would scale up a single one.
@@ -148,23 +163,23 @@ def test_the_judge_counts_wrong_rows():
     problem = Problem(gaussian(200, 8, 4), torch.device("cpu"), torch.float32)
     indices = reference.nearest(problem.x, problem.codebook)[0]
     indices[-2:] += 1
-    assert assignment.wrong_rows(problem)(indices) == 0.01
+    assert wrong_rows(problem)(indices) == 0.01
 
 
-@pytest.mark.parametrize("scorer", [assignment.expanded_scores, assignment.cdist_scores])
+@pytest.mark.parametrize("scorer", [peers.expanded_scores, peers.cdist_scores])
 @pytest.mark.parametrize("batch", [(), (5,)])
 @pytest.mark.parametrize("rows", [40, 250])
 def test_chunked_torch_is_right_at_every_chunk_size(monkeypatch, scorer, batch, rows):
-    monkeypatch.setitem(assignment._CHUNK_SCORES, "cpu", [rows * 8])
+    monkeypatch.setitem(peers._CHUNK_SCORES, "cpu", [rows * 8])
     problem = Problem(gaussian(*batch, 100, 8, 4), torch.device("cpu"), torch.float32)
-    search, _ = assignment.tuned_torch(problem.x, problem.codebook, scorer)
-    assert assignment.wrong_rows(problem)(search(problem.x, problem.codebook)) == 0
+    search, _ = peers.tuned_torch(problem.x, problem.codebook, scorer)
+    assert wrong_rows(problem)(search(problem.x, problem.codebook)) == 0
 
 
 def test_the_hostile_cases_are_what_their_names_say():
     cases = {
         case.name: Problem(case, torch.device("cpu"), torch.float32)
-        for case in standard_suites()["hostile"]
+        for case in OPERATIONS["nearest"].suites["hostile"]
     }
     assert len(cases["duplicate-codes"].codebook.unique(dim=0)) == 256
     assert len(cases["equal-codes"].codebook.unique(dim=0)) == 1
@@ -196,6 +211,9 @@ def test_cases_are_chosen_by_op_suite_and_name(bench):
     assert {line.split()[1] for line in listed("lloyd", "--suite", "all")} == {"real", "batched"}
     assert listed("nearest", "--case", "1024x256x64") == ["nearest grid 1024x256x64"]
     assert listed("seed", "--shape", "9,2,3") == ["seed custom 9x2x3"]
+    assert listed("kmeans", "--case", "capped") == listed("kmeans")[3:] == ["kmeans races capped"]
+    for unnamed in ["--suite", "all"], ["--shape", "9,2,3"]:
+        assert "kmeans" not in {line.split()[0] for line in listed(*unnamed)}
 
 
 def test_a_case_that_cannot_run_is_listed_and_the_rest_go_on(bench, tmp_path):
@@ -213,7 +231,7 @@ def test_fashion_mnist_is_read_from_a_folder(tmp_path):
     path.write_bytes(gzip.compress(bytes(16) + pixels.tobytes()))
     images = torch.from_numpy(pixels).view(2, 28, 28) / 255
     assert datasets.fashion_mnist(tmp_path).equal(images.flatten(1))
-    assert datasets.fashion_mnist_patches(tmp_path)[14].equal(images[1, 8:16, 16:24].flatten())
+    assert datasets.patches(tmp_path)[14].equal(images[1, 8:16, 16:24].flatten())
 
     path.write_bytes(path.read_bytes()[:50])
     with pytest.raises(ValueError, match="damaged"):
@@ -230,7 +248,7 @@ def test_fashion_mnist_is_read_from_a_folder(tmp_path):
         ("seed --suite hostile", "no suite hostile"),
         ("--shape 10x0x3", "NxKxd"),
         ("--shape wide", "NxKxd"),
-        ("--device cuda:99", "no device 'cuda:99'"),
+        ("--device cuda:99", "cuda:99 is not available"),
         ("--isa sse9", "cannot run 'sse9'"),
         ("--plot ratios.txt", "must end in .png"),
         ("--trace no-such-folder/trace.json", "cannot write"),

@@ -7,13 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from vqcore import _C
-from vqcore.bench import machine, timing
+from vqcore.bench import machine, runner, timing
 from vqcore.bench.cases import gaussian
 from vqcore.bench.operation import Call, Contender, Operation, Work
 from vqcore.bench.plan import Job
 from vqcore.bench.records import Ceiling, Rates
-from vqcore.bench.runner import run
 
 
 class Race:
@@ -41,9 +39,11 @@ class Race:
     def run(self, ours, peers, ks=(1,), tolerance=None, **options):
         work = Work(rows=100, flops=50 * 10**9, bytes=4 * 10**9)
         operation = Operation(
-            ours, peers, [], [], "wrong_rows", lambda _: float, lambda _: work, tolerance
+            ours, peers, {}, lambda _: float, tolerance=tolerance, work=lambda _: work
         )
-        return run([Job("op", operation, "suite", gaussian(1, k, 1)) for k in ks], **options)
+        jobs = [Job("op", operation, "suite", gaussian(1, k, 1)) for k in ks]
+        settings = machine.choose_settings(torch.device("cpu"), **options)
+        return runner.run(lambda: jobs, settings, [], lambda result: None)
 
 
 @pytest.fixture
@@ -51,9 +51,7 @@ def race(monkeypatch):
     race = Race()
     clock = SimpleNamespace(perf_counter=lambda: race.now, sleep=lambda _: race.log.append("pause"))
     monkeypatch.setattr(timing, "time", clock)
-    monkeypatch.setattr(
-        machine, "measure_ceilings", lambda isas, _: [Ceiling(isa, 400, 100, 10) for isa in isas]
-    )
+    monkeypatch.setattr(machine, "measure_ceiling", lambda each: Ceiling(each.isa, 400, 100, 10))
     return race
 
 
@@ -70,22 +68,31 @@ def test_rates_are_the_work_over_the_time_and_shares_of_the_ceiling(race):
     assert result.rates == Rates(200, 100, 0.25, 8, 0.8)
 
 
-def test_each_instruction_set_gets_a_result_from_one_timing_of_the_peers(race):
-    isas, before = _C.available_isas(), _C.current_isa()
+def test_each_mode_climbs_until_it_matches_the_peers_which_are_timed_once(race):
+    def ladder(name, *rungs):
+        return [race.contender(name, {1: [seconds]}, score) for seconds, score in rungs]
 
-    def ours(problem):
-        def call():
-            race.now += 1 / 2 ** isas.index(_C.current_isa())
-            return 0
-
-        return Call(call)
-
-    peer = Contender("a", race.contender("a", {1: [2]}))
-    report = race.run(ours, [peer], isas=["all"], repeats=1)
-    expected = [(isa, 2 ** (place + 1)) for place, isa in enumerate(isas)]
-    assert [(result.isa, result.contenders[1].ratio) for result in report.results] == expected
-    assert [(s.isa, s.worst_ratio) for s in report.summaries if s.against == "a"] == expected
-    assert race.log.count("a") == 2 and _C.current_isa() == before
+    ours = {
+        "reaches": ladder("reaches", (0.5, 30), (1, 20), (2, 10), (2.5, 5)),
+        "stalls": ladder("stalls", (0.25, 20), (0.5, 11)),
+    }
+    peers = [
+        Contender("a", race.contender("a", {1: [2]}, score=10), setting="thorough"),
+        Contender("a", race.contender("a", {1: [2]}, score=25), setting="rough"),
+    ]
+    report = race.run(ours, peers, tolerance=0, repeats=1)
+    reaches, stalls = report.results
+    assert [entry.score for entry in reaches.contenders] == [30, 20, 10, 10, 25]
+    assert [entry.ratio for entry in reaches.contenders[3:]] == [1, 2]
+    assert (reaches.mode, reaches.ratio, reaches.passed) == ("reaches", 1, True)
+    # The peer that it beats must not stand in for the one that it never matched.
+    assert [entry.ratio for entry in stalls.contenders[2:]] == [None, 8]
+    assert (stalls.mode, stalls.ratio, stalls.passed) == ("stalls", None, False)
+    assert [(each.mode, each.against, each.worst_ratio) for each in report.summaries] == [
+        ("reaches", "fastest", 1),
+        ("reaches", "a", 1),
+    ]
+    assert race.log.count("a") == 2 * 2
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -169,10 +176,10 @@ def test_our_score_is_checked(race, score, tolerance, passed):
 def test_contenders_get_equal_threads_and_the_best_blas(race, monkeypatch):
     threadpoolctl = pytest.importorskip("threadpoolctl")
     # A copy: the machine may have BLAS settings of its own, and need them.
-    others = {
-        name: value for name, value in os.environ.items() if name not in timing.BLAS_OVERRIDES
-    }
-    monkeypatch.setattr(os, "environ", others | {"OPENBLAS_CORETYPE": "Nehalem"})
+    monkeypatch.setattr(os, "environ", os.environ | {"OPENBLAS_CORETYPE": "Nehalem"})
+    monkeypatch.setattr(timing, "BLAS_OVERRIDES", ["OPENBLAS_CORETYPE"])
+    processes = []
+    monkeypatch.setattr(runner, "in_new_process", lambda run: processes.append(run) or run())
     monkeypatch.setattr(timing, "BEST_OPENBLAS_CORE", "SkylakeX")
     threads_before = torch.get_num_threads()
     seen = set()
@@ -184,7 +191,7 @@ def test_contenders_get_equal_threads_and_the_best_blas(race, monkeypatch):
 
     report = race.run(prepare, [], threads=2)
     assert seen == {2, "SkylakeX"}
-    assert report.machine["blas_overrides"] == ["OPENBLAS_CORETYPE"]
+    assert report.machine["blas_overrides"] == ["OPENBLAS_CORETYPE"] and len(processes) == 1
     assert (torch.get_num_threads(), os.environ["OPENBLAS_CORETYPE"]) == (threads_before, "Nehalem")
 
 

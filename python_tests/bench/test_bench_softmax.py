@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from vqcore.bench.cases import gaussian
-from vqcore.bench.operation import Problem
-from vqcore.bench.operations import softmax, topk
+from vqcore.bench.plan import OPERATIONS
 from vqcore.cli import main
 
 
@@ -20,14 +19,15 @@ def test_every_peer_runs_and_is_right(capfd, op):
 
 
 def test_the_judges_count_wrong_rows():
-    problem = Problem(gaussian(64, 20, 8), torch.device("cpu"), torch.float32)
-    step = softmax.OPERATION.ours(problem).run()
+    softmax, topk = OPERATIONS["softmax"], OPERATIONS["topk"]
+    problem = topk.problem(gaussian(64, 20, 8), torch.device("cpu"), torch.float32)
+    step = softmax.ours(problem).run()
     step.gradients[0][0] *= 1.1
     step.gradients[0][1] = torch.nan
-    assert softmax.OPERATION.judge(problem)(step) == 2 / 64
+    assert softmax.judge(problem)(step) == 2 / 64
     step.gradients[3][:5] += 1  # of the 20 words' weights
-    assert softmax.OPERATION.judge(problem)(step) == 5 / 20
+    assert softmax.judge(problem)(step) == 5 / 20
 
-    words = topk.OPERATION.ours(problem).run()
+    words = topk.ours(problem).run()
     words[0] = words[0].flip(0)
-    assert topk.OPERATION.judge(problem)(words) == 1 / 64
+    assert topk.judge(problem)(words) == 1 / 64

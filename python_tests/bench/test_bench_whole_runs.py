@@ -1,51 +1,87 @@
 """`vqcore bench kmeans`, with the fits in this process except where isolation is the subject."""
 
 import json
+import os
 import time
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
+import vqcore
 from vqcore import cli
-from vqcore.bench.race import running
-from vqcore.bench.race.courses import Course
-from vqcore.bench.race.entrants import Entrant
-from vqcore.bench.race.isolation import Outcome, fit_alone
-from vqcore.bench.race.judging import Judge
+from vqcore.bench import machine, runner
+from vqcore.bench.cases import Case, gaussian
+from vqcore.bench.k_means import whole_runs
+from vqcore.bench.operation import Call, Contender
+from vqcore.bench.plan import OPERATIONS, Job
+
+CPU = torch.device("cpu")
+KMEANS = OPERATIONS["kmeans"]
 
 
-def fit_here(entrant, rows, threads, limit):
-    return Outcome(*entrant.fit(np.load(rows)), 1.0 if entrant.name == "vqcore" else 3.0, None)
-
-
-def sleep(_):
-    time.sleep(100)
+def judge_of(x, k, **options):
+    return KMEANS.judge(KMEANS.problem(Case("", k, lambda: x, **options), CPU, torch.float32))
 
 
 def test_we_climb_until_the_peer_is_matched(tmp_path, monkeypatch, capsys):
     pytest.importorskip("faiss")
-    monkeypatch.setattr(running, "fit_alone", fit_here)
+    monkeypatch.setitem(OPERATIONS, "kmeans", replace(KMEANS, isolated=False))
     np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(11_000, 4)).astype("f"))
     words = ["--data", str(tmp_path / "x.npy"), "--codes", "16", "--peers", "faiss", "--json"]
-    assert cli.main(["bench", "kmeans", *words]) == 0
-    (race,) = json.loads(capsys.readouterr().out)["races"]
-    (peer,) = race["peers"]
-    flat = [row["inertia"] for row in race["ours"] if "hierarchical" not in row["setting"]]
-    assert race["n"] == 10_000 and peer["flat"] == 3.0 and peer["recall"] > 0.9
-    assert flat[-1] <= peer["inertia"] < min(flat[:-1])
+    assert cli.main(["bench", "kmeans", *words, "--plot", str(tmp_path / "ratios.svg")]) == 0
+    out, tables = capsys.readouterr()
+    flat, hierarchical = json.loads(out)["results"]
+    *ours, peer = flat["contenders"]
+    assert (flat["mode"], hierarchical["mode"]) == ("flat", "hierarchical")
+    assert flat["shape"]["n"] == 10_000 and peer["figures"]["recall"] > 0.9
+    assert ours[-1]["score"] <= peer["score"] < min(rung["score"] for rung in ours[:-1])
+    assert flat["ratio"] == peer["ratio"] == peer["seconds"] / ours[-1]["seconds"]
+    assert "rows read" in tables and "kmeans, flat: x.npy" in (tmp_path / "ratios.svg").read_text()
 
 
-def test_the_judge_counts_every_row_and_holds_entrants_to_the_cap():
-    x = torch.tensor([[0.0], [1.0], [2.0], [10.0]])
-    assert Judge(Course("", 2, lambda: x)).figures([[1.0], [9.0]], None) == {"inertia": 3.0}
-    capped = Judge(Course("", 2, lambda: x, max_cluster_size=2))
-    assert capped.figures([[1.0], [9.0]], [0, 0, 1, 1]) == {"inertia": 51.0}
+def test_the_judge_counts_every_row_and_holds_contenders_to_the_cap():
+    x, centroids = torch.tensor([[0.0], [1.0], [2.0], [10.0]]), [[1.0], [9.0]]
+    assert judge_of(x, 2)((centroids, None)) == {"inertia": 3.0}
+    capped = judge_of(x, 2, max_cluster_size=2)
+    assert capped((centroids, [0, 0, 1, 1])) == {"inertia": 51.0}
     with pytest.raises(ArithmeticError, match="more than 2 rows"):
-        capped.figures([[1.0], [9.0]], [0, 0, 0, 1])
+        capped((centroids, [0, 0, 0, 1]))
 
 
-def test_a_peer_that_hangs_is_stopped(tmp_path):
-    np.save(tmp_path / "x.npy", np.zeros((2, 2), "f"))
-    with pytest.raises(TimeoutError, match="stopped after 1 s"):
-        fit_alone(Entrant("sleeper", "time", sleep), tmp_path / "x.npy", 1, 1)
+def test_recall_is_that_of_an_ivf_index_of_faiss():
+    faiss = pytest.importorskip("faiss")
+    x = torch.randn(11_000, 16)
+    rows, queries, centroids = x[:10_000], x[10_000:], x[:100]
+    coarse = faiss.IndexFlatL2(16)
+    coarse.add(centroids.numpy())
+    index = faiss.IndexIVFFlat(coarse, 16, 100)
+    index.add(rows.numpy())
+    index.nprobe = whole_runs.PROBES
+    found = torch.from_numpy(index.search(queries.numpy(), 10)[1])
+    exact = vqcore.nearest(queries, rows, k=10).indices
+    recall = (exact[:, :, None] == found[:, None]).any(2).double().mean().item()
+    assert recall < 0.9
+    assert judge_of(x, 100)((centroids, None))["recall"] == pytest.approx(recall, abs=1e-3)
+
+
+def process_number(problem):
+    return Call(lambda: print("chatter", flush=True) or os.getpid())
+
+
+def sleeper(problem):
+    return Call(partial(time.sleep, 100))
+
+
+def test_each_call_has_a_process_and_a_later_peer_that_hangs_is_stopped(monkeypatch, capfd):
+    monkeypatch.setattr(runner, "_PATIENCE", 1)
+    peers = [Contender("first", process_number), Contender("sleeper", sleeper)]
+    operation = replace(KMEANS, ours=process_number, peers=peers, judge=lambda _: float)
+    jobs = [Job("op", operation, "suite", gaussian(4, 2, 2))]
+    report = runner.run(lambda: jobs, machine.choose_settings(CPU), [], lambda result: None)
+    ours, first, stopped = report.results[0].contenders
+    assert len({os.getpid(), ours.score, first.score}) == 3 and len(ours.samples) == 1
+    assert stopped.skipped == "TimeoutError: stopped after 1 s"
+    assert capfd.readouterr().out == ""

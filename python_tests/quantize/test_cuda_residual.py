@@ -12,9 +12,9 @@ from cuda_targets import (
     on_each_path,
     on_plain_path,
 )
-from hostile_inputs import HOSTILE
 
 import vqcore
+from vqcore.check.hostile import HOSTILE
 from vqcore.ops.residual import residual_quantize
 
 

@@ -6,11 +6,11 @@ import re
 
 import pytest
 import torch
-from hostile_inputs import HOSTILE
 from op_checks import DTYPES, assert_same_bits, on
 
 import vqcore
 from vqcore import reference, residual_nearest
+from vqcore.check.hostile import HOSTILE
 from vqcore.ops.residual import residual_quantize
 
 

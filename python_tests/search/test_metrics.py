@@ -4,13 +4,13 @@ import math
 
 import pytest
 import torch
-from hostile_inputs import HOSTILE
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from op_checks import DTYPES, METRICS, assert_exact, assert_same_bits, on
 
 import vqcore
 from vqcore import _C, reference
+from vqcore.check.hostile import HOSTILE
 from vqcore.ops.assignment import ambiguous
 from vqcore.ops.codebooks import metric_number
 

@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
-from hostile_inputs import HOSTILE
 from op_checks import DTYPES, assert_exact, assert_same_bits, column, on
 
 import vqcore
+from vqcore.check.hostile import HOSTILE
 
 REGULAR = [(96, 256, 64), (48, 1024, 8)]
 IRREGULAR = [(49, 65, 3), (7, 513, 17), (101, 37, 33), (13, 70, 513), (5, 1100, 5)]

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hostile_inputs import HOSTILE
 from op_checks import DTYPES, METRICS, assert_exact, assert_same_bits
 
 import vqcore
 from vqcore import _C, nearest, prepare, quantize
+from vqcore.check.hostile import HOSTILE
 
 each_metric = pytest.mark.parametrize("metric", METRICS)
 

@@ -4,11 +4,11 @@ import math
 
 import pytest
 import torch
-from hostile_inputs import HOSTILE
 from op_checks import DTYPES, METRICS, assert_exact, assert_same_bits, on
 
 import vqcore
 from vqcore import _C
+from vqcore.check.hostile import HOSTILE
 
 each_metric = pytest.mark.parametrize("metric", METRICS)
 

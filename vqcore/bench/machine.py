@@ -1,14 +1,13 @@
-"""The machine under test: what it is, and the fastest that it can compute and move memory."""
+"""The machine under test: how a run uses it, and how fast it can compute and move memory."""
 
 import os
-import platform
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ import torch
 from vqcore import _C
 from vqcore.bench import timing
 from vqcore.bench.records import Ceiling
+from vqcore.check.hardware import using_isa
 from vqcore.errors import UserError
 
 # Each probe takes tens of milliseconds, and its arrays are far larger than any cache.
@@ -24,69 +24,61 @@ MATRIX_SIZE, PEER_MATRIX_SIZE = 8192, 1536
 STREAM_BYTES = 1 << 29
 _TRIES = 3
 
+_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
-def parse_device(name: str) -> torch.device:
-    if name == "cpu":
-        return torch.device(name)
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
-    if name not in known:
-        raise UserError(f"this machine has no device {name!r}; choose from {', '.join(known)}")
-    return torch.device(name)
+
+@dataclass(frozen=True)
+class Settings:
+    device: torch.device
+    dtype: torch.dtype
+    isa: str  # a GPU's is named after its architecture
+    threads: int
+    repeats: int | None  # None: each op's own
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with timing.fair_environment(self.threads, self.device), using_isa(self.isa):
+            yield
+
+
+def choose_settings(
+    device: torch.device,
+    dtype: str = "float32",
+    threads: int | None = None,
+    repeats: int | None = None,
+) -> Settings:
+    if dtype not in _DTYPES:
+        raise UserError(f"unknown dtype {dtype!r}; choose from {', '.join(_DTYPES)}")
+    isa = _C.current_isa()
+    if device.type == "cuda":
+        isa = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
+    threads = threads or torch.get_num_threads()
+    return Settings(device, _DTYPES[dtype], isa, threads, repeats)
 
 
 def choose_isas(names: Sequence[str], device: torch.device) -> list[str]:
-    """A GPU's one instruction set is named after its architecture."""
-    if device.type == "cuda":
-        if names:
-            raise UserError("--isa is for --device cpu")
-        return ["sm_{}{}".format(*torch.cuda.get_device_capability(device))]
+    if names and device.type != "cpu":
+        raise UserError("--isa is for --device cpu")
     known = _C.available_isas()
     for name in names:
         if name not in (*known, "all"):
             raise UserError(
                 f"this machine cannot run {name!r}; choose from {', '.join(known)}, all"
             )
-    return known if "all" in names else list(dict.fromkeys(names)) or [_C.current_isa()]
+    return known if "all" in names else list(dict.fromkeys(names))
 
 
-@contextmanager
-def using_isa(isa: str) -> Iterator[None]:
-    before = _C.current_isa()
-    if isa in _C.available_isas():
-        _C.limit_isa(isa)
-    try:
-        yield
-    finally:
-        _C.limit_isa(before)
-
-
-def describe(device: torch.device) -> dict[str, Any]:
-    cpu_info = Path("/proc/cpuinfo")
-    lines = cpu_info.read_text().splitlines() if cpu_info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
-    return {
-        "cpu": names[0] if names else platform.machine(),
-        "device": str(device),
-        "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-        "torch": str(torch.__version__),
-        "blas_overrides": [name for name in timing.BLAS_OVERRIDES if name in os.environ],
-    }
-
-
-def measure_ceilings(isas: Sequence[str], device: torch.device) -> list[Ceiling]:
-    bandwidth = _bandwidth(device)
+def measure_ceiling(settings: Settings) -> Ceiling:
+    """The settings have been applied."""
+    device = settings.device
     if device.type == "cuda":
-        peaks = (_matmul_rate(dtype, device) for dtype in (torch.float16, torch.float32))
-        return [Ceiling(isas[0], next(peaks), next(peaks), bandwidth)]
-    ceilings = []
-    for isa in isas:
-        with using_isa(isa):
-            ceilings.append(Ceiling(isa, _spin_rate(True), _spin_rate(False), bandwidth))
-    return ceilings
+        rates = _matmul_rate(torch.float16, device), _matmul_rate(torch.float32, device)
+    else:
+        rates = _spin_rate(True), _spin_rate(False)
+    return Ceiling(settings.isa, *rates, _bandwidth(device))
 
 
-def measure_peers(modules: Collection[str]) -> dict[str, float]:
+def measure_peers(modules: Collection[str], threads: int) -> dict[str, float]:
     """The GFLOP/s of those of torch, faiss and NumPy's BLAS (scikit-learn's) that are in use."""
     cpu, matrix = torch.device("cpu"), torch.randn(PEER_MATRIX_SIZE, PEER_MATRIX_SIZE)
     values, runs = matrix.numpy(), {"torch": lambda: matrix @ matrix.T}
@@ -95,9 +87,10 @@ def measure_peers(modules: Collection[str]) -> dict[str, float]:
     if "faiss" in modules and "faiss" in sys.modules:
         runs["faiss"] = lambda: sys.modules["faiss"].knn(values, values, 1)
     rates = {}
-    for name, run in runs.items():
-        timing.pause()
-        rates[name] = _best_rate(2 * PEER_MATRIX_SIZE**3, run, cpu)
+    with timing.thread_limit(threads):
+        for name, run in runs.items():
+            timing.pause()
+            rates[name] = _best_rate(2 * PEER_MATRIX_SIZE**3, run, cpu)
     return rates
 
 

@@ -2,13 +2,25 @@
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from vqcore.bench import datasets
-from vqcore.bench.cases import Case, from_file, gaussian, standard_suites
-from vqcore.bench.operation import Operation, all_operations
+from vqcore.bench.cases import Case, gaussian
+from vqcore.bench.k_means import lloyd, whole_runs
+from vqcore.bench.operation import Operation
+from vqcore.bench.quantize import mimi, residual, step
+from vqcore.bench.search import nearest
+from vqcore.bench.softmax import top_words, training
 from vqcore.errors import UserError
+
+OPERATIONS: dict[str, Operation] = {
+    name: operation
+    for file in (nearest, lloyd, whole_runs, step, residual, mimi, training, top_words)
+    for name, operation in file.OPERATIONS.items()
+}
+_TOO_LONG_FOR_ALL = "large", "index", "races"
 
 
 class Job(NamedTuple):
@@ -30,40 +42,42 @@ def plan(
     fashion_mnist: Path | None = None,
 ) -> list[Job]:
     """Every mistake that can be seen before timing starts is raised here."""
-    operations = all_operations()
-    standard = standard_suites(fashion_mnist or datasets.FASHION_MNIST_FOLDER)
-    peer_names = {peer.name for operation in operations.values() for peer in operation.peers}
-    _require_known("op", ops, operations)
-    _require_known("suite", suites, ["quick", *standard, "all"])
-    _require_known("peer", peers, [*sorted(peer_names), "none"])
+    every_suite = dict.fromkeys(suite for each in OPERATIONS.values() for suite in each.suites)
+    every_peer = {peer.name for each in OPERATIONS.values() for peer in each.peers}
+    _require_known("op", ops, OPERATIONS)
+    _require_known("suite", suites, [*every_suite, "all"])
+    _require_known("peer", peers, [*sorted(every_peer), "none"])
 
     custom = [_parse_shape(shape) for shape in shapes]
     if data is not None:
-        custom.append(from_file(data, codes))
-    if not suites and (cases or not custom):
-        suites = [*standard, "quick"] if cases else ["quick"]
+        custom.append(_file_case(data, codes))
+    standard = [suite for suite in every_suite if suite != "quick"]
+    if cases and not suites:
+        suites = [*standard, "quick"]
     if "all" in suites:
-        suites = [*(suite for suite in standard if suite not in ("large", "index")), *suites]
+        suites = [*(suite for suite in standard if suite not in _TOO_LONG_FOR_ALL), *suites]
 
     jobs = []
-    for op in dict.fromkeys(ops or operations):
-        operation = operations[op]
+    for op in dict.fromkeys(ops or OPERATIONS):
+        operation = OPERATIONS[op]
         if peers:
             operation = replace(operation, peers=[p for p in operation.peers if p.name in peers])
-        available = {"quick": operation.quick} | {name: standard[name] for name in operation.suites}
+        # An op with no quick suite runs only where it, its suite or its case is named.
+        is_wanted = op in ops or "quick" in operation.suites
+        default = [next(iter(operation.suites))] if is_wanted and not custom else []
         listed = [
-            Job(op, operation, suite, case)
-            for suite in dict.fromkeys(suites)
-            for case in available.get(suite, [])
+            Job(op, operation, suite, _with_images(case, fashion_mnist))
+            for suite in dict.fromkeys(suites or default)
+            for case in operation.suites.get(suite, [])
         ]
         if cases:  # a case that is in two suites runs once
             named = {job.case.name: job for job in reversed(listed)}
             listed = [named[name] for name in dict.fromkeys(cases) if name in named]
         jobs += listed
-        if operation.custom_cases:
+        if custom and is_wanted:
+            if not operation.custom_cases:
+                raise UserError(f"{op} runs only on its own suite, {', '.join(operation.suites)}")
             jobs += [Job(op, operation, "custom", case) for case in custom]
-        elif custom and op in ops:
-            raise UserError(f"{op} runs only on its own suite, {', '.join(operation.suites)}")
 
     for name in cases:
         if not any(job.case.name == name for job in jobs):
@@ -77,6 +91,16 @@ def _require_known(kind: str, given: Iterable[str], known: Collection[str]) -> N
     for name in given:
         if name not in known:
             raise UserError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")
+
+
+def _with_images(case: Case, folder: Path | None) -> Case:
+    return replace(case, rows=partial(case.rows, folder=folder)) if case.images and folder else case
+
+
+def _file_case(path: Path, k: int) -> Case:
+    if (count := datasets.npy_file(path).shape[-2]) < k:
+        raise UserError(f"{path} has {count} rows, fewer than the {k} codes")
+    return Case(path.name, k, partial(datasets.npy_file, path))
 
 
 def _parse_shape(text: str) -> Case:

@@ -5,24 +5,27 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-from vqcore.bench.records import Report
+from vqcore.bench.records import Report, op_name
 from vqcore.errors import naming_file
+
+_MARKERS = "Posd^v"
 
 
 def write_plot(path: Path, report: Report) -> None:
     """A bar for each case on the first instruction set, and a mark for each other one."""
     results = [result for result in report.results if result.ratio is not None]
-    cases = list(dict.fromkeys((result.op, result.case) for result in results))
+    cases = list(dict.fromkeys((op_name(result), result.case) for result in results))
     figure = Figure(figsize=(8, 1.3 + 0.2 * len(cases)), layout="constrained")
     axes = figure.subplots()
     for number, ceiling in enumerate(report.ceilings):
-        places = [cases.index((r.op, r.case)) for r in results if r.isa == ceiling.isa]
+        places = [cases.index((op_name(r), r.case)) for r in results if r.isa == ceiling.isa]
         ratios = [r.ratio for r in results if r.isa == ceiling.isa and r.ratio is not None]
         if number == 0:
             bars = axes.barh(places, [r - 1 for r in ratios], 0.7, left=1, label=ceiling.isa)
             axes.bar_label(bars, [f"{ratio:.1f}" for ratio in ratios], padding=4, fontsize=8)
         else:
-            axes.plot(ratios, places, "osd"[number - 1], ms=4, c=f"C{number}", label=ceiling.isa)
+            marker = _MARKERS[number % len(_MARKERS)]
+            axes.plot(ratios, places, marker, ms=4, c=f"C{number}", label=ceiling.isa)
 
     labels = [f"{op}: {case}" for op, case in cases]
     axes.set_yticks(range(len(cases)), labels, fontsize=8, parse_math=False)

@@ -1,15 +1,20 @@
-"""A run for each instruction set, with the peers held to the vectors of a CPU that has no more.
-
-Libraries read these variables as they load, so each run takes a new process.
-"""
+"""New processes, for what libraries read only as they load, and for calls that may run wild."""
 
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
+import resource
+import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import TypeVar
 from unittest.mock import patch
 
-from vqcore.bench.records import Report
+from vqcore.bench import timing
+
+Answer = TypeVar("Answer")
+
+_SHARE_OF_MEMORY = 0.5
 
 # OpenBLAS follows torch's setting: see timing.BEST_OPENBLAS_CORE.
 _VARIABLES = (
@@ -28,19 +33,30 @@ _LIMITS = {
 }
 
 
-def run_each(isas: Sequence[str], run: Callable[[str], Report]) -> Report:
-    """`run` is pickled, and called with each instruction set."""
-    reports = []
-    for isa in isas:
-        limits = dict(zip(_VARIABLES, _LIMITS.get(isa, ()), strict=False))
-        with (
-            patch.dict(os.environ, limits),
-            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
-        ):
-            reports.append(process.submit(run, isa).result())
-    return Report(
-        reports[0].machine,
-        [ceiling for report in reports for ceiling in report.ceilings],
-        [result for report in reports for result in report.results],
-        [summary for report in reports for summary in report.summaries],
-    )
+def in_new_process(run: Callable[[], Answer], isa: str | None = None, limit: int = 0) -> Answer:
+    """Pickles `run`, and raises what it raises. `limit` is that of an alarm that it sets.
+
+    With an `isa`, the peers are held to the vectors of a CPU that has no more.
+    """
+    started = time.perf_counter()
+    with (
+        patch.dict(os.environ, zip(_VARIABLES, _LIMITS.get(isa or "", ()), strict=False)),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+    ):
+        for name in timing.blas_overrides():
+            del os.environ[name]
+        try:
+            return process.submit(run).result()
+        except BrokenProcessPool:
+            if limit and time.perf_counter() - started > limit:
+                raise TimeoutError(f"stopped after {limit} s") from None
+            raise
+
+
+def confine() -> None:
+    """For a new process, so that it can neither take all memory nor spoil the JSON."""
+    cap = int(_SHARE_OF_MEMORY * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY or soft > cap:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))
+    os.dup2(2, 1)  # some peers print, and standard output is for the figures

@@ -15,12 +15,16 @@ class Entry:
     version: str | None = None
     setting: str | None = None
     score: float | None = None
+    figures: dict[str, float] = field(default_factory=dict)  # what else the judge measured
     seconds: float | None = None
     spread: float | None = None
     samples: list[float] = field(default_factory=list)
     peak_bytes: int | None = None
     ratio: float | None = None
     skipped: str | None = None
+
+    def matches(self, score: float | None) -> bool:
+        return self.score is not None and score is not None and self.score <= score
 
 
 @dataclass
@@ -43,13 +47,14 @@ class Result:
     case: str
     metric: str
     isa: str
+    mode: str | None = None  # which of our ladders, where the op has them
     shape: dict[str, int] | None = None
     contenders: list[Entry] = field(default_factory=list)
     passed: bool | None = None
     ratio: float | None = None
     approximate_ratio: float | None = None
     rates: Rates | None = None
-    settled_share: float | None = None
+    ambiguous_share: float | None = None
     skipped: str | None = None
 
 
@@ -60,6 +65,7 @@ class Summary:
     op: str
     suite: str
     isa: str
+    mode: str | None
     against: str
     cases: int
     geometric_mean: float
@@ -83,7 +89,7 @@ class Report:
     ceilings: list[Ceiling]
     results: list[Result]
     summaries: list[Summary]
-    format_version: int = 1
+    format_version: int = 2
 
     def failed(self) -> bool:
         """Nothing could run, or vqcore got a row wrong. An inertia may miss its mark by chance."""
@@ -92,12 +98,24 @@ class Report:
         )
 
 
+def op_name(record: Result | Summary) -> str:
+    return f"{record.op}, {record.mode}" if record.mode else record.op
+
+
+def worst_ratio(peers: Sequence[Entry]) -> float | None:
+    """None if vqcore never scored as well as one of them."""
+    ratios = [peer.ratio for peer in peers if peer.ratio is not None]
+    return min(ratios) if ratios and len(ratios) == len(peers) else None
+
+
 def summarize(results: Sequence[Result]) -> list[Summary]:
-    groups: dict[tuple[str, str, str], dict[str, list[tuple[float, str]]]] = {}
+    groups: dict[tuple[str, str, str, str | None], dict[str, list[tuple[float, str]]]] = {}
     for result in results:
-        ratios = groups.setdefault((result.op, result.suite, result.isa), {})
+        ratios = groups.setdefault((result.op, result.suite, result.isa, result.mode), {})
         against = {"fastest": result.ratio, "fastest-approximate": result.approximate_ratio}
-        against |= {peer.name: peer.ratio for peer in result.contenders[1:]}
+        timed = [entry for entry in result.contenders if entry.seconds is not None]
+        for name in dict.fromkeys(entry.name for entry in timed):
+            against[name] = worst_ratio([entry for entry in timed if entry.name == name])
         for name, ratio in against.items():
             pairs = ratios.setdefault(name, [])
             if ratio is not None:

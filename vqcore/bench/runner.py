@@ -2,66 +2,106 @@
 
 import importlib
 import math
+import signal
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from vqcore.bench import machine, timing
-from vqcore.bench.memory import watch_peak
-from vqcore.bench.operation import Contender, Operation, Problem, Work
+from vqcore.bench.cases import Case
+from vqcore.bench.machine import Settings
+from vqcore.bench.operation import OURS, Call, Contender, Judge, Operation, Problem, Work
 from vqcore.bench.plan import Job
-from vqcore.bench.records import Ceiling, Entry, Rates, Report, Result, summarize
+from vqcore.bench.processes import confine, in_new_process
+from vqcore.bench.records import Ceiling, Entry, Rates, Report, Result, summarize, worst_ratio
+from vqcore.check.hardware import describe
 from vqcore.errors import UserError
-from vqcore.ops.assignment import ambiguous
-from vqcore.ops.codebooks import metric_number
+from vqcore.progress import Progress
 
-OURS = "vqcore"
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 # A CPU call this long has no warm-up to speak of, so its checked run is also its first sample.
 _LONG_CALL_SECONDS = 3.0
+# A later isolated peer is stopped after this many seconds, or half the first one's time if more.
+_PATIENCE = 60
 
 
 def run(
-    jobs: Sequence[Job],
-    *,
-    device: str = "cpu",
-    dtype: str = "float32",
-    isas: Sequence[str] = (),
-    threads: int | None = None,
-    repeats: int = 5,
-    on_result: Callable[[Result], None] = lambda result: None,
+    make_jobs: Callable[[], Sequence[Job]],
+    settings: Settings,
+    isas: Sequence[str],
+    on_result: Callable[[Result], None],
 ) -> Report:
-    place = machine.parse_device(device)
-    isas = machine.choose_isas(isas, place)
-    if dtype not in DTYPES:
-        raise UserError(f"unknown dtype {dtype!r}; choose from {', '.join(DTYPES)}")
-    threads = threads or torch.get_num_threads()
-    facts = machine.describe(place) | {"dtype": dtype, "threads": threads, "repeats": repeats}
+    """Both functions must pickle: each of `isas` has a process, in which the peers are held to it.
 
-    results = []
-    with timing.fair_environment(threads, place):
-        ceilings = machine.measure_ceilings(isas, place)
+    So has a run under the user's own OpenBLAS settings, which NumPy has read by now.
+    """
+    run_on = partial(_run_on, make_jobs, settings, on_result)
+    if isas:
+        parts = [in_new_process(partial(run_on, isa), isa) for isa in isas]
+    else:
+        parts = [in_new_process(run_on) if timing.blas_overrides() else run_on()]
+    facts = describe(settings.device) | {
+        "blas_overrides": timing.blas_overrides(),
+        "dtype": str(settings.dtype).removeprefix("torch."),
+        "threads": settings.threads,
+        "repeats": max(repeats for _, _, repeats in parts),
+    }
+    results = [result for _, some, _ in parts for result in some]
+    return Report(facts, [ceiling for ceiling, _, _ in parts], results, summarize(results))
+
+
+def _run_on(
+    make_jobs: Callable[[], Sequence[Job]],
+    settings: Settings,
+    on_result: Callable[[Result], None],
+    isa: str | None = None,
+) -> tuple[Ceiling, list[Result], int]:
+    jobs, results = make_jobs(), []
+    settings = replace(settings, isa=isa or settings.isa)
+    with settings.applied():
+        ceiling = machine.measure_ceiling(settings)
         for job in jobs:
-            for result in _run_job(job, place, DTYPES[dtype], ceilings, repeats):
+            for result in _run_job(job, settings, ceiling):
                 results.append(result)
                 on_result(result)
-    return Report(facts, ceilings, results, summarize(results))
+        if isa:
+            modules = {peer.module for job in jobs for peer in job.operation.peers}
+            ceiling.peer_gflops = machine.measure_peers(modules, settings.threads)
+    return ceiling, results, settings.repeats or max(job.operation.repeats for job in jobs)
 
 
-def _why_unfit(operation: Operation, problem: Problem) -> str | None:
-    if problem.x.ndim == 3 and not operation.batches:
-        return "this op takes no batch of problems"
-    if operation.clusters and problem.x.shape[-2] < problem.k:
-        return f"{problem.x.shape[-2]} rows are too few for {problem.k} clusters"
-    if problem.k < operation.least_codes:
-        return f"this op needs at least {operation.least_codes} codes"
-    return None
+class _Outcome(NamedTuple):
+    version: str | None
+    setting: str | None
+    seconds: float
+    peak_bytes: int | None
+    output: Any
+
+
+def _first_call(contender: Contender, problem: Problem, limit: int = 0) -> tuple[Call, _Outcome]:
+    version, device = _import_version(contender.module), problem.x.device
+    with timing.thread_limit(torch.get_num_threads()):
+        timing.pause()
+        call = contender.prepare(problem)
+        if limit:
+            signal.alarm(limit)  # which ends the process
+        peak = timing.watch_peak(device)
+        seconds, output = timing.time_once(call.run, device)
+        return call, _Outcome(version, call.setting or contender.setting, seconds, peak(), output)
+
+
+def _isolated_call(
+    contender: Contender, kind: type[Problem], case: Case, settings: Settings, limit: int
+) -> _Outcome:
+    confine()
+    with settings.applied():
+        problem = kind(case, settings.device, settings.dtype)
+        return _first_call(contender, problem, limit)[1]
 
 
 @dataclass
@@ -69,17 +109,57 @@ class _Runner:
     """A contender during one job."""
 
     contender: Contender
-    entry: Entry
-    isa: str
-    run: Callable[[], Any] = lambda: None
+    operation: Operation
+    problem: Problem
+    settings: Settings
+    limit: int = 0  # seconds for an isolated call, or 0 for any time
     output: Any = None
+    entry: Entry = field(init=False)
+    call: Call = field(init=False)
+
+    def __post_init__(self) -> None:
+        each = self.contender
+        self.entry = Entry(each.name, each.approximate, setting=each.setting)
+
+    def check(self, judge: Judge) -> None:
+        entry, isolated = self.entry, self.operation.isolated
+        with self._turn():
+            if isolated:
+                outcome = self._call_isolated()
+            else:
+                self.call, outcome = _first_call(self.contender, self.problem)
+            entry.version, entry.setting, seconds, entry.peak_bytes, self.output = outcome
+            if not self.contender.baseline:
+                score = judge(self.output)
+                if isinstance(score, dict):
+                    entry.figures, score = score, score.pop(self.operation.metric)
+                if not math.isfinite(score):
+                    raise ArithmeticError(f"the result scores {score}")
+                entry.score = score
+            if isolated or (self.settings.device.type == "cpu" and seconds > _LONG_CALL_SECONDS):
+                entry.samples.append(seconds)
+        if isolated:  # its table may be many minutes away
+            said = entry.skipped or f"{seconds:.3g} s, {self.operation.metric} {entry.score:.6g}"
+            Progress().say(f"{entry.name}({entry.setting or ''}): {said}")
+
+    def sample(self) -> None:
+        with self._turn():
+            if self.operation.isolated:
+                self.entry.samples.append(self._call_isolated().seconds)
+                return
+            with timing.thread_limit(self.settings.threads):
+                timing.pause()
+                self.entry.samples.append(timing.sample(self.call.run, self.settings.device))
+
+    def _call_isolated(self) -> _Outcome:
+        given = self.contender, self.operation.problem, self.problem.case, self.settings, self.limit
+        return in_new_process(partial(_isolated_call, *given), limit=self.limit)
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
+    def _turn(self) -> Iterator[None]:
         """A peer that fails is listed with the reason. A failure of ours is an error."""
         try:
-            with machine.using_isa(self.isa):
-                yield
+            yield
         except Exception as error:
             if self.entry.name == OURS:
                 raise
@@ -89,67 +169,67 @@ class _Runner:
                 self.entry.skipped = f"{type(error).__name__}: {error}".splitlines()[0]
 
 
-def _run_job(
-    job: Job, device: torch.device, dtype: torch.dtype, ceilings: list[Ceiling], repeats: int
-) -> list[Result]:
-    """A result for each instruction set. The peers are timed once for all."""
+def _run_job(job: Job, settings: Settings, ceiling: Ceiling) -> list[Result]:
+    """A result for each of our modes. The peers are timed once for all."""
     operation = job.operation
-    blank = Result(job.op, job.suite, job.case.name, operation.metric, ceilings[0].isa)
+    blank = Result(job.op, job.suite, job.case.name, operation.metric, settings.isa)
     try:
-        problem = Problem(job.case, device, dtype)
+        problem = operation.problem(job.case, settings.device, settings.dtype)
     except UserError as error:  # a missing data set must not cost the other results
         return [replace(blank, skipped=str(error))]
     *batch, n, d = problem.x.shape
     blank.shape = {"batch": math.prod(batch), "n": n, "k": problem.k, "d": d}
-    if reason := _why_unfit(operation, problem):
+    if reason := operation.why_unfit(problem):
         return [replace(blank, skipped=reason)]
 
-    ours = [_Runner(Contender(OURS, operation.ours, OURS), Entry(OURS), c.isa) for c in ceilings]
-    peers = [
-        _Runner(peer, Entry(peer.name, peer.approximate), blank.isa)
-        for peer in operation.peers
-        if peer.device in (None, device.type) and (peer.batches or not batch)
-    ]
-    _measure(ours + peers, problem, operation.judge(problem), repeats)
+    runner = partial(_Runner, operation=operation, problem=problem, settings=settings)
+    ladders = {
+        mode: [runner(Contender(OURS, rung, OURS)) for rung in rungs]
+        for mode, rungs in operation.ladders()
+    }
+    peers = [runner(peer) for peer in operation.peers if peer.takes(problem)]
+    _check(list(ladders.values()), peers, operation.judge(problem))
+    ours = [rung for rungs in ladders.values() for rung in rungs]
+    _time([*ours, *peers], settings.repeats or operation.repeats)
 
     results = []
-    for runner, ceiling in zip(ours, ceilings, strict=True):
-        entries = [runner.entry, *(replace(peer.entry) for peer in peers)]
-        result = replace(blank, isa=runner.isa, contenders=entries)
-        _compare(result, operation)
-        result.rates = _rates(operation.work(problem), runner.entry, ceiling)
-        if operation.codes_searched:
-            with runner.turn():
-                codes = operation.codes_searched(problem, runner.output)
-                flags = ambiguous(problem.x, codes, metric_number(operation.distance))
-            result.settled_share = flags.double().mean().item()
+    for mode, rungs in ladders.items():
+        entries = [replace(each.entry) for each in (*rungs, *peers)]
+        result = replace(blank, mode=mode, contenders=entries)
+        _compare(result, operation.tolerance)
+        if operation.work:
+            result.rates = _rates(operation.work(problem), entries[0], ceiling)
+        if operation.ambiguous_share:
+            result.ambiguous_share = operation.ambiguous_share(problem, rungs[0].output)
         results.append(result)
     return results
 
 
-def _measure(
-    runners: list[_Runner], problem: Problem, judge: Callable[[Any], float], repeats: int
-) -> None:
-    def fit() -> list[_Runner]:
-        return [runner for runner in runners if runner.entry.skipped is None]
+def _check(ladders: list[list[_Runner]], peers: list[_Runner], judge: Judge) -> None:
+    """Calls and scores each contender once. A ladder loses the rungs that it does not need."""
+    for rungs in ladders:
+        rungs[0].check(judge)
+    for peer in peers:
+        if peer is not peers[0]:
+            peer.limit = max(round(sum(peers[0].entry.samples) / 2), _PATIENCE)
+        peer.check(judge)
+    scores = [peer.entry.score for peer in peers if peer.entry.score is not None]
+    for rungs in ladders:
+        climbed = 1
+        while climbed < len(rungs) and not all(map(rungs[climbed - 1].entry.matches, scores)):
+            rungs[climbed].check(judge)
+            climbed += 1
+        del rungs[climbed:]
 
-    for runner in runners:
-        with runner.turn():
-            runner.entry.version = _import_version(runner.contender.module)
-    with timing.thread_limit(torch.get_num_threads()):
-        for runner in fit():
-            with runner.turn():
-                _tune_and_check(runner, problem, judge)
 
-        # Take turns, so that a drift of the machine reaches all alike.
-        for round_ in range(repeats):
-            for runner in fit():
-                if len(runner.entry.samples) <= round_:
-                    with runner.turn():
-                        timing.pause()
-                        runner.entry.samples.append(timing.sample(runner.run, problem.x.device))
+def _time(runners: list[_Runner], repeats: int) -> None:
+    # Take turns, so that a drift of the machine reaches all alike.
+    for round_ in range(repeats):
+        for runner in runners:
+            if not runner.entry.skipped and len(runner.entry.samples) <= round_:
+                runner.sample()
 
-    for entry in (runner.entry for runner in fit()):
+    for entry in (runner.entry for runner in runners if not runner.entry.skipped):
         first, *later = entry.samples
         if later and first > max(_LONG_CALL_SECONDS, 2 * max(later)):
             entry.samples = later  # the checked call was long only through a lazy import
@@ -157,20 +237,22 @@ def _measure(
         entry.spread = (max(entry.samples) - min(entry.samples)) / entry.seconds
 
 
-def _tune_and_check(runner: _Runner, problem: Problem, judge: Callable[[Any], float]) -> None:
-    entry, device = runner.entry, problem.x.device
-    timing.pause()
-    runner.run, entry.setting = runner.contender.prepare(problem)
-    peak = watch_peak(device)
-    seconds, runner.output = timing.time_once(runner.run, device)
-    entry.peak_bytes = peak()
-    if not runner.contender.baseline:
-        score = judge(runner.output)
-        if not math.isfinite(score):
-            raise ArithmeticError(f"the result scores {score}")
-        entry.score = score
-    if device.type == "cpu" and seconds > _LONG_CALL_SECONDS:
-        entry.samples.append(seconds)
+def _compare(result: Result, tolerance: float | None) -> None:
+    ours = [entry for entry in result.contenders if entry.name == OURS]
+    peers = [entry for entry in result.contenders[len(ours) :] if not entry.skipped]
+    for peer in peers:
+        equals = [each for each in ours if result.mode is None or each.matches(peer.score)]
+        if peer.seconds and equals:
+            peer.ratio = peer.seconds / min(each.seconds for each in equals if each.seconds)
+    judged = [peer for peer in peers if peer.score is not None]
+    exact = [peer for peer in judged if not peer.approximate]
+    result.ratio = worst_ratio(exact)
+    result.approximate_ratio = worst_ratio([peer for peer in judged if peer.approximate])
+
+    if tolerance is None:
+        result.passed = ours[-1].matches(0)
+    elif scores := [peer.score for peer in exact if peer.score is not None]:
+        result.passed = ours[-1].matches(min(scores) * (1 + tolerance))
 
 
 def _rates(work: Work, entry: Entry, ceiling: Ceiling) -> Rates:
@@ -183,28 +265,6 @@ def _rates(work: Work, entry: Entry, ceiling: Ceiling) -> Rates:
         gigabytes,
         gigabytes / ceiling.gigabytes_per_second,
     )
-
-
-def _compare(result: Result, operation: Operation) -> None:
-    ours, *peers = result.contenders
-    assert ours.seconds is not None and ours.score is not None
-    ratios: dict[bool, list[float]] = {False: [], True: []}
-    exact_scores = []
-    for peer in peers:
-        if peer.seconds is None:
-            continue
-        peer.ratio = peer.seconds / ours.seconds
-        if peer.score is not None:
-            ratios[peer.approximate].append(peer.ratio)
-            if not peer.approximate:
-                exact_scores.append(peer.score)
-    result.ratio = min(ratios[False], default=None)
-    result.approximate_ratio = min(ratios[True], default=None)
-
-    if operation.tolerance is None:
-        result.passed = ours.score == 0
-    elif exact_scores:
-        result.passed = ours.score <= min(exact_scores) * (1 + operation.tolerance)
 
 
 @cache

@@ -1,14 +1,17 @@
-"""Clocks, and the conditions that every contender runs under."""
+"""Measures of time and memory, and the conditions that every contender runs under."""
 
+import ctypes
 import importlib.util
 import math
 import os
 import platform
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -21,6 +24,7 @@ PAUSE_SECONDS = 0.15
 # A shorter call is warmed up and repeated until it fills this time.
 SAMPLE_SECONDS = 0.03
 _MAX_CUDA_CALLS = 100
+_PROCESS = Path("/proc/self")
 
 # They pin OpenBLAS to kernels that may be slower than those it would choose.
 BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
@@ -29,6 +33,10 @@ BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")
 BEST_OPENBLAS_CORE = {"AVX512": "SkylakeX", "AVX2": "Haswell", "DEFAULT": "Nehalem"}.get(
     torch.backends.cpu.get_cpu_capability() if platform.machine() == "x86_64" else ""
 )
+
+
+def blas_overrides() -> list[str]:
+    return [name for name in BLAS_OVERRIDES if name in os.environ]
 
 
 @contextmanager
@@ -71,6 +79,27 @@ def time_once(run: Callable[[], Any], device: torch.device) -> tuple[float, Any]
     if device.type == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter() - start, result
+
+
+def watch_peak(device: torch.device) -> Callable[[], int | None]:
+    """Returns a function that gives the most bytes added since now, or None if that is unknown."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        allocated = torch.cuda.memory_allocated(device)
+        return lambda: torch.cuda.max_memory_allocated(device) - allocated
+    if platform.libc_ver()[0] != "glibc":
+        return lambda: None
+    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse free pages, unseen
+    try:
+        (_PROCESS / "clear_refs").write_text("5")  # resets the peak
+    except OSError:
+        return lambda: None
+    resident = _peak_resident_bytes()
+    return lambda: max(_peak_resident_bytes() - resident, 0)
+
+
+def _peak_resident_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", (_PROCESS / "status").read_text())[0])
 
 
 def sample(run: Callable[[], Any], device: torch.device) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vqcore import ops, reference
-from vqcore.check.inputs import hard_searches
+from vqcore.check.hostile import hard_searches
 from vqcore.ops.softmax import top_words
 from vqcore.ops.sums import cluster_sums, moving_averages
 

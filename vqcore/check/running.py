@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from vqcore import _C
-from vqcore.bench.machine import using_isa
 from vqcore.check import rounding
+from vqcore.check.hardware import using_isa
 from vqcore.check.ops import CHECKS, Trial
 
 Paths = dict[str, Callable[[], AbstractContextManager[object]]]

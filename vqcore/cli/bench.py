@@ -2,23 +2,20 @@
 
 import json
 import os
-from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
 
 from vqcore import _C
-from vqcore.bench.records import Report
+from vqcore.bench.records import Result
 from vqcore.cli.bench_tables import result_table, summary_table
 from vqcore.cli.output import Json, print_lines, printable
 from vqcore.errors import UserError
-
-if TYPE_CHECKING:
-    from vqcore.bench.plan import Job
+from vqcore.training.device import pick_device
 
 
 def _names(values: list[str] | None) -> list[str]:
@@ -30,8 +27,8 @@ def bench(
         list[str] | None,
         typer.Argument(
             metavar="[OP]...",
-            help="Such as nearest or lloyd; see --list. Default: all of those. Or kmeans alone, "
-            "which races whole runs for about an hour.",
+            help="Such as nearest or lloyd; see --list. Default: all of those. "
+            "mimi, and kmeans, which takes about an hour, run only when named.",
         ),
     ] = None,
     suite: Annotated[
@@ -47,7 +44,10 @@ def bench(
     data: Annotated[Path | None, typer.Option(help="Your own rows, as a .npy file.")] = None,
     codes: Annotated[int, typer.Option(min=1, help="K for --data.")] = 256,
     peers: Annotated[list[str] | None, typer.Option(help="Only these peers, or none.")] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Timings of each contender.")] = 5,
+    repeats: Annotated[
+        int | None,
+        typer.Option(min=1, help="Timings of each contender. Default: 5, or 1 for kmeans."),
+    ] = None,
     threads: Annotated[
         int | None, typer.Option(min=1, help="For every contender. Default: torch's.")
     ] = None,
@@ -68,25 +68,11 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time the ops beside other libraries, after checking their results."""
-    from vqcore.bench.held_back import run_each
-    from vqcore.bench.machine import choose_isas, parse_device
+    from vqcore.bench.machine import choose_isas, choose_settings
     from vqcore.bench.plan import plan
     from vqcore.bench.plot import write_plot
+    from vqcore.bench.runner import run
     from vqcore.bench.trace import write_trace
-
-    if "kmeans" in (ops or []):
-        from vqcore.cli.bench_race import choose_courses, run_races
-
-        if any(
-            (ops != ["kmeans"], suite, shape, isa, plot, trace, device != "cpu", dtype != "float32")
-        ):
-            raise UserError("kmeans runs alone, with --case, --data, --peers and --threads only")
-        courses = choose_courses(_names(case), data, codes, fashion_mnist)
-        if list_only:
-            _print_cases([("kmeans", "races", course.name) for course in courses], as_json)
-        else:
-            run_races(courses, _names(peers), threads, as_json)
-        return
 
     _check_output("--plot", plot, (".png", ".svg", ".pdf"))
     _check_output("--trace", trace, (".json",))
@@ -106,45 +92,22 @@ def bench(
         _print_cases([(job.op, job.suite, job.case.name) for job in jobs], as_json)
         return
 
-    options = {"device": device, "dtype": dtype, "threads": threads, "repeats": repeats}
-    if isa:
-        isas = choose_isas(_names(isa), parse_device(device))
-        report = run_each(isas, partial(_run_held_back, make_jobs, as_json, options))
-    else:
-        report = _run(jobs, as_json, options)
+    settings = choose_settings(pick_device(device), dtype, threads, repeats)
+    isas = choose_isas(_names(isa), settings.device)
+    report = run(make_jobs, settings, isas, partial(_print_result, as_json))
     Console(stderr=as_json).print(summary_table(report))
     if as_json:
         print_lines([json.dumps(asdict(report), indent=2)])
     if plot:
         write_plot(plot, report)
     if trace:
-        write_trace(trace, jobs, report)
+        write_trace(trace, jobs, settings, report)
     if report.failed():
         raise typer.Exit(1)
 
 
-def _run(jobs: "Sequence[Job]", as_json: bool, options: dict[str, Any]) -> Report:
-    from vqcore.bench.runner import run
-
-    console = Console(stderr=as_json)  # under --json the tables are the progress
-    return run(jobs, **options, on_result=lambda result: console.print(result_table(result)))
-
-
-def _run_held_back(
-    make_jobs: "Callable[[], Sequence[Job]]", as_json: bool, options: dict[str, Any], isa: str
-) -> Report:
-    from vqcore.bench import machine, timing
-
-    jobs = make_jobs()
-    report = _run(jobs, as_json, options | {"isas": [isa]})
-    threads = report.machine["threads"]
-    with (
-        timing.fair_environment(threads, machine.parse_device("cpu")),
-        timing.thread_limit(threads),
-    ):
-        modules = {peer.module for job in jobs for peer in job.operation.peers}
-        report.ceilings[0].peer_gflops = machine.measure_peers(modules)
-    return report
+def _print_result(as_json: bool, result: Result) -> None:
+    Console(stderr=as_json).print(result_table(result))  # under --json the tables are the progress
 
 
 def _print_cases(cases: list[tuple[str, str, str]], as_json: bool) -> None:

@@ -5,7 +5,7 @@ from rich.console import Group
 from rich.table import Column, Table
 from rich.text import Text
 
-from vqcore.bench.records import Entry, Report, Result
+from vqcore.bench.records import Entry, Rates, Report, Result, op_name
 from vqcore.cli.output import printable
 
 
@@ -31,7 +31,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.2f} s"
 
 
-def _cells(entry: Entry, metric: str) -> list[str]:
+def _cells(entry: Entry, metric: str, figures: list[str]) -> list[str]:
     assert entry.seconds is not None
     return [
         entry.name + " (approx.)" * entry.approximate,
@@ -41,55 +41,64 @@ def _cells(entry: Entry, metric: str) -> list[str]:
         ""
         if entry.score is None
         else format(entry.score, ".2%" if metric == "wrong_rows" else ".6g"),
+        *(f"{round(entry.figures[name], 3)}" for name in figures),
         "" if entry.peak_bytes is None else f"{entry.peak_bytes / 2**20:.0f} MiB",
         entry.setting or "",
     ]
 
 
-def _rates_line(result: Result) -> str:
-    rates = result.rates
-    assert rates is not None
+def _rates_line(rates: Rates, ambiguous_share: float | None) -> str:
     parts = [
         f"{rates.rows_per_second / 1e6:.3g}M rows/s",
         f"{rates.gflops:.0f} GFLOP/s ({rates.gflops_share:.0%})",
         f"{rates.gigabytes_per_second:.1f} GB/s ({rates.bandwidth_share:.0%})",
     ]
-    if result.settled_share is not None:
-        parts.append(f"{result.settled_share:.1%} of rows ambiguous")
+    if ambiguous_share is not None:
+        parts.append(f"{ambiguous_share:.1%} of rows ambiguous")
     return ", ".join(parts)
 
 
 def result_table(result: Result) -> Group:
-    title = f"{result.op}: {result.case}"
+    title = f"{op_name(result)}: {result.case}"
     if result.shape is not None:
         title += " (" + ", ".join(f"{name} {size}" for name, size in result.shape.items()) + ")"
         title += f", {result.isa}"
     if result.skipped is not None:
         return Group(_plain(title, "bold"), _plain(f"skipped: {result.skipped}"), "")
 
-    numbers = ["time", "spread", "ratio", result.metric.replace("_", " "), "memory"]
-    table = _table(Column("", no_wrap=True), *map(_number, numbers), "tuned to")
-    notes = [_plain(_rates_line(result))]
+    figures = list(result.contenders[0].figures)
+    numbers = ["time", "spread", "ratio", result.metric, *figures, "memory"]
+    columns = (_number(name.replace("_", " ")) for name in numbers)
+    table = _table(Column("", no_wrap=True), *columns, Column("setting", overflow="fold"))
+    notes = [_plain(_rates_line(result.rates, result.ambiguous_share))] if result.rates else []
     for entry in result.contenders:
         if entry.skipped is None:
-            table.add_row(*map(_plain, _cells(entry, result.metric)))
+            table.add_row(*map(_plain, _cells(entry, result.metric, figures)))
         else:
-            notes.append(_plain(f"{entry.name}: {entry.skipped}", "dim"))
+            name = f"{entry.name} ({entry.setting})" if entry.setting else entry.name
+            notes.append(_plain(f"{name}: {entry.skipped}", "dim"))
     if result.passed is False:
-        notes.append(_plain(f"vqcore fails the check of {numbers[-2]}", "bold red"))
+        metric = result.metric.replace("_", " ")
+        notes.append(_plain(f"vqcore fails the check of {metric}", "bold red"))
     return Group(_plain(title, "bold"), table, *notes, "")
 
 
 def summary_table(report: Report) -> Group:
-    names = ["op", "suite", "isa", "against"]
-    table = _table(*names, *map(_number, ["cases", "mean", "worst"]), "on")
+    table = _table("op", "suite", "isa", "against", *map(_number, ["cases", "mean", "worst"]), "on")
     for summary in report.summaries:
         numbers = [
             str(summary.cases),
             f"{summary.geometric_mean:.2f}x",
             f"{summary.worst_ratio:.2f}x",
         ]
-        cells = [*(getattr(summary, name) for name in names), *numbers, summary.worst_case]
+        cells = [
+            op_name(summary),
+            summary.suite,
+            summary.isa,
+            summary.against,
+            *numbers,
+            summary.worst_case,
+        ]
         table.add_row(*map(_plain, cells), style="bold" if summary.against == "fastest" else "")
 
     machine = report.machine
@@ -108,10 +117,6 @@ def summary_table(report: Report) -> Group:
         + ", ".join(f"{name} {rate:.0f}" for name, rate in ceiling.peer_gflops.items())
         for ceiling in report.ceilings
         if ceiling.peer_gflops
-    ]
-    lines += [
-        f"{name} is set and may slow NumPy's BLAS: unset it for a fair run."
-        for name in machine["blas_overrides"]
     ]
     footer = Group(*map(_plain, lines))
     return Group(table, "", footer) if report.summaries else footer

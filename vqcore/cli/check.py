@@ -13,7 +13,7 @@ from vqcore.training.device import pick_device
 
 def check(device: Device = "auto", as_json: Json = False) -> None:
     """Run every op on this machine against the float64 reference. Any failure gives status 1."""
-    from vqcore.bench.machine import describe
+    from vqcore.check.hardware import describe
     from vqcore.check.running import paths_of, verdicts
 
     place = pick_device(device)

@@ -1,5 +1,6 @@
-"""Twenty iterations of Lloyd's algorithm, from the same random rows."""
+"""Twenty iterations of Lloyd's algorithm, from the same random rows, and the seeding."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -7,10 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vqcore.bench.assignment import inertia, tuned_faiss, tuned_torch
-from vqcore.bench.cases import gaussian
-from vqcore.bench.operation import Call, Contender, Operation, Problem, as_numpy, search_work
-from vqcore.ops import lloyd
+from vqcore.bench.cases import LARGE, REAL, gaussian
+from vqcore.bench.operation import (
+    Call,
+    Contender,
+    Operation,
+    Problem,
+    as_numpy,
+    search_work,
+    share_ambiguous,
+)
+from vqcore.bench.search.peers import tuned_faiss, tuned_torch
+from vqcore.ops import lloyd, nearest, seed_centroids
 
 ITERATIONS = 20
 _MAX_ELKAN_BOUNDS = 1 << 29  # its N x K table, 2 GB
@@ -61,17 +70,17 @@ def _faiss(problem: Problem) -> Call:
     import faiss
 
     x, start = as_numpy(problem.x), as_numpy(_start(problem))
-    best_block, setting = tuned_faiss(problem.x, _start(problem))
 
     def fit(rows: np.ndarray, centroids: np.ndarray) -> Any:
         model = faiss.Kmeans(rows.shape[1], problem.k, **_faiss_options(problem))
-        with best_block():
-            model.train(rows, init_centroids=centroids)
+        model.train(rows, init_centroids=centroids)
         return model.centroids
 
-    if x.ndim == 3:
-        return Call(lambda: np.stack(list(map(fit, x, start))), setting)
-    return Call(partial(fit, x, start), setting)
+    def run() -> Any:
+        return np.stack(list(map(fit, x, start))) if x.ndim == 3 else fit(x, start)
+
+    rows, centroids = (x[0], start[0]) if x.ndim == 3 else (x, start)
+    return tuned_faiss(partial(faiss.knn, rows, centroids, 1), len(rows), run)
 
 
 def _faiss_super(problem: Problem) -> Call:
@@ -154,26 +163,69 @@ def _flash_kmeans(problem: Problem) -> Call:
     return _flash(batch_kmeans_Euclid, problem)
 
 
-OPERATION = Operation(
-    _ours,
-    peers=[
-        Contender("scikit-learn", partial(_sklearn, "lloyd"), "sklearn", "cpu"),
-        Contender("scikit-learn-elkan", partial(_sklearn, "elkan"), "sklearn", "cpu"),
-        Contender("sklearnex", _sklearnex, "sklearnex", "cpu"),
-        Contender("faiss", _faiss, "faiss", "cpu", batches=True),
-        Contender("torch", _torch, batches=True),
-        Contender("faiss-super", _faiss_super, "faiss", "cpu", approximate=True),
-        Contender("superkmeans", _superkmeans, "superkmeans", "cpu", approximate=True),
-        Contender("flashlib", _flashlib, "flashlib", "cuda", batches=True),
-        Contender("flashlib-cute", _flashlib_cute, "cutlass.cute", "cuda"),
-        Contender("flash-kmeans", _flash_kmeans, "flash_kmeans", "cuda", batches=True),
-    ],
-    quick=[gaussian(16384, 256, 64), gaussian(16, 1024, 64, 8)],
-    suites=["real", "batched", "large"],
-    metric="inertia",
-    judge=lambda problem: partial(inertia, problem),
-    work=lambda problem: search_work(problem, problem.k, passes=ITERATIONS + 1),
-    codes_searched=lambda _, centroids: centroids,
-    tolerance=0.005,
-    clusters=True,
+def _our_seeding(problem: Problem) -> Call:
+    return Call(lambda: seed_centroids(problem.x, problem.k, seed=0, batched=problem.x.ndim == 3))
+
+
+def _sklearn_seeding(problem: Problem) -> Call:
+    from sklearn.cluster import kmeans_plusplus
+
+    x = as_numpy(problem.x)
+    return Call(lambda: kmeans_plusplus(x, problem.k, random_state=0)[0])
+
+
+def _inertia(problem: Problem, centroids: Any) -> float:
+    """Measured here, since each library reports it for another moment and in its own precision."""
+    centroids = torch.as_tensor(centroids).to(problem.x.device)
+    return nearest(problem.x, centroids).distances.sum(dtype=torch.float64).item()
+
+
+def _inertia_after_lloyd(problem: Problem) -> Callable[[Any], float]:
+    """A start is judged by where the same Lloyd takes it."""
+
+    def judge(start: Any) -> float:
+        start = torch.as_tensor(start).to(problem.x.device, torch.float32)
+        return _inertia(problem, lloyd(problem.x, start, max_iters=ITERATIONS, tol=0).centroids)
+
+    return judge
+
+
+_PEERS = [
+    Contender("scikit-learn", partial(_sklearn, "lloyd"), "sklearn", "cpu"),
+    Contender("scikit-learn-elkan", partial(_sklearn, "elkan"), "sklearn", "cpu"),
+    Contender("sklearnex", _sklearnex, "sklearnex", "cpu"),
+    Contender("faiss", _faiss, "faiss", "cpu", batches=True),
+    Contender("torch", _torch, batches=True),
+    Contender("faiss-super", _faiss_super, "faiss", "cpu", approximate=True),
+    Contender("superkmeans", _superkmeans, "superkmeans", "cpu", approximate=True),
+    Contender("flashlib", _flashlib, "flashlib", "cuda", batches=True),
+    Contender("flashlib-cute", _flashlib_cute, "cutlass.cute", "cuda"),
+    Contender("flash-kmeans", _flash_kmeans, "flash_kmeans", "cuda", batches=True),
+]
+_clustering = partial(
+    Operation, tolerance=0.005, ambiguous_share=share_ambiguous, batches=True, clusters=True
 )
+
+OPERATIONS = {
+    "lloyd": _clustering(
+        _ours,
+        _PEERS,
+        {
+            "quick": [gaussian(16384, 256, 64), gaussian(16, 1024, 64, 8)],
+            "real": REAL,
+            "batched": [gaussian(64, 4096, 256, 8), gaussian(512, 1024, 16, 64)],
+            "large": LARGE,
+        },
+        lambda problem: partial(_inertia, problem),
+        metric="inertia",
+        work=partial(search_work, passes=ITERATIONS + 1),
+    ),
+    "seed": _clustering(
+        _our_seeding,
+        [Contender("scikit-learn", _sklearn_seeding, "sklearn", "cpu")],
+        {"quick": [gaussian(16384, 256, 64)], "real": REAL},
+        _inertia_after_lloyd,
+        metric="inertia_after_lloyd",
+        work=lambda problem: search_work(problem, 5, 2 * problem.k),  # the default rounds
+    ),
+}

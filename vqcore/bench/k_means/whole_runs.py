@@ -1,99 +1,171 @@
-"""Who races, and how each is called. A fit takes rows and returns centroids, and perhaps labels."""
+"""Whole runs at the scale of an index, each library in its own way, compared at equal inertia.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+A call returns centroids, and its labels if it has them.
+"""
+
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from vqcore.bench.race.courses import Course
-from vqcore.ops import kmeans
+from vqcore.bench import datasets
+from vqcore.bench.cases import Case
+from vqcore.bench.operation import Call, Contender, Judge, Operation, Problem, as_numpy
+from vqcore.ops import kmeans, nearest
 
-Fit = Callable[[np.ndarray], tuple[Any, Any]]
-
-
-@dataclass(frozen=True)
-class Entrant:
-    name: str
-    module: str  # imported before the clock starts
-    fit: Fit
-    setting: str = ""
+QUERIES, NEIGHBOURS, PROBES = 1000, 10, 8
 
 
-def _vqcore(x: np.ndarray, k: int, **options: Any) -> tuple[Any, Any]:
-    result = kmeans(x, k, seed=0, **options)
-    return result.centroids.numpy(), result.labels.numpy()
+def _shuffled_patches(
+    height: int, width: int, count: int | None = None, folder: Path = datasets.FASHION_MNIST_FOLDER
+) -> Tensor:
+    rows = datasets.patches(folder, height, width)
+    return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:count]]
 
 
-def _faiss(x: np.ndarray, k: int, spherical: bool) -> tuple[Any, Any]:
-    import faiss
-
-    model = faiss.Kmeans(x.shape[1], k, spherical=spherical)
-    model.train(x)
-    return model.centroids, None
+def _unit_patches(folder: Path = datasets.FASHION_MNIST_FOLDER) -> Tensor:
+    rows = _shuffled_patches(8, 8, folder=folder)
+    return torch.nn.functional.normalize(rows[rows.any(1)])
 
 
-def _superkmeans(x: np.ndarray, k: int, **options: Any) -> tuple[Any, Any]:
-    from superkmeans import SuperKMeans
-
-    return SuperKMeans(k, x.shape[1], n_threads=torch.get_num_threads(), **options).train(x), None
-
-
-def _rabitqlib(x: np.ndarray, k: int, method: str, spherical: bool) -> tuple[Any, Any]:
-    import rabitqlib
-
-    threads = torch.get_num_threads()
-    model = getattr(rabitqlib, method)(x.shape[1], k, spherical=spherical, num_threads=threads)
-    model.train(x)
-    return model.centroids, None
+_CASES = [
+    Case("patches-64", 8192, partial(_shuffled_patches, 8, 8), images=True),
+    Case("patches-144", 8192, partial(_shuffled_patches, 12, 12), images=True),
+    Case("spherical", 8192, _unit_patches, images=True, metric="cosine"),
+    Case("capped", 256, partial(_shuffled_patches, 4, 8, 20_000), images=True, max_cluster_size=86),
+]
 
 
-def _constrained(x: np.ndarray, k: int, cap: int) -> tuple[Any, Any]:
-    from k_means_constrained import KMeansConstrained
+class IndexProblem(Problem):
+    """Without a cap, the last of many rows are held out, as queries for an index of the others."""
 
-    model = KMeansConstrained(k, size_max=cap, n_init=1, random_state=0).fit(x)
-    return model.cluster_centers_, model.labels_
-
-
-def peers(course: Course) -> list[Entrant]:
-    """Each at its defaults, but for what `setting` says."""
-    k, spherical = course.k, course.metric == "cosine"
-    if cap := course.max_cluster_size:
-        fit = partial(_constrained, k=k, cap=cap)
-        return [Entrant("k-means-constrained", "k_means_constrained", fit, "n_init=1")]
-    entrants = [Entrant("faiss", "faiss", partial(_faiss, k=k, spherical=spherical))]
-    for hierarchical in True, False:
-        for quantizer in "f32", "sq8", "rabitq":
-            options: dict[str, Any] = {"hierarchical": hierarchical, "quantizer": quantizer}
-            fit = partial(_superkmeans, k=k, angular=spherical, **options)
-            entrants.append(Entrant("superkmeans", "superkmeans", fit, _in_words(options)))
-    for method in "QGKMeans", "RaBitQKMeans":
-        fit = partial(_rabitqlib, k=k, method=method, spherical=spherical)
-        entrants.append(Entrant("rabitqlib", "rabitqlib", fit, method))
-    return entrants
-
-
-def ladders(course: Course) -> dict[str, list[Entrant]]:
-    """Our settings, from quick to thorough, with and without the hierarchy."""
-    fit = partial(
-        _vqcore, k=course.k, metric=course.metric, max_cluster_size=course.max_cluster_size
-    )
-
-    def rung(**options: Any) -> Entrant:
-        return Entrant("vqcore", "vqcore", partial(fit, **options), _in_words(options))
-
-    steps = 0, 1, 2, 4, 8, 16, 32, 100
-    rows = 2, 4, 8, 12, 16, 20, 24, 32  # for each centroid
-    return {
-        "flat": [rung(max_iters=count) for count in steps],
-        "hierarchical": [
-            *(rung(hierarchical=True, max_iters=0, sample=each * course.k) for each in rows),
-            *(rung(hierarchical=True, max_iters=count) for count in steps),
-        ],
-    }
+    def __init__(self, case: Case, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(case, device, dtype)
+        self.spherical = case.metric == "cosine"
+        self.queries: Tensor | None = None
+        if not case.max_cluster_size and len(self.x) >= self.k + 10 * QUERIES:
+            self.x, self.queries = self.x[:-QUERIES], self.x[-QUERIES:]
 
 
 def _in_words(options: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in options.items())
+
+
+def _ours(problem: IndexProblem, rows_each: int | None = None, **options: Any) -> Call:
+    """With `rows_each`, it learns from a sample of that many rows for each centroid."""
+    case = problem.case
+    options |= {"sample": rows_each * case.k} if rows_each else {}
+    fit = partial(kmeans, seed=0, metric=case.metric, max_cluster_size=case.max_cluster_size)
+
+    def run() -> Any:
+        result = fit(problem.x, case.k, **options)
+        return as_numpy(result.centroids.cpu()), result.labels.cpu().numpy()
+
+    return Call(run, _in_words(options))
+
+
+def _trained(make_model: Any, problem: IndexProblem, **options: Any) -> Call:
+    """For the libraries that have faiss's interface."""
+    x = as_numpy(problem.x)
+
+    def run() -> Any:
+        model = make_model(x.shape[1], problem.k, spherical=problem.spherical, **options)
+        model.train(x)
+        return model.centroids, None
+
+    return Call(run)
+
+
+def _faiss(problem: IndexProblem) -> Call:
+    import faiss
+
+    return _trained(faiss.Kmeans, problem)
+
+
+def _rabitqlib(method: str, problem: IndexProblem) -> Call:
+    import rabitqlib
+
+    return _trained(getattr(rabitqlib, method), problem, num_threads=torch.get_num_threads())
+
+
+def _superkmeans(options: dict[str, Any], problem: IndexProblem) -> Call:
+    from superkmeans import SuperKMeans
+
+    x = as_numpy(problem.x)
+    options = options | {"n_threads": torch.get_num_threads(), "angular": problem.spherical}
+    return Call(lambda: (SuperKMeans(problem.k, x.shape[1], **options).train(x), None))
+
+
+def _constrained(problem: IndexProblem) -> Call:
+    from k_means_constrained import KMeansConstrained
+
+    x, cap = as_numpy(problem.x), problem.case.max_cluster_size
+    model = KMeansConstrained(problem.k, size_max=cap, n_init=1, random_state=0)
+    return Call(lambda: (model.fit(x).cluster_centers_, model.labels_), "n_init=1")
+
+
+def _peers() -> list[Contender]:
+    """Each at its defaults, but for what its setting says."""
+    peer = partial(Contender, device="cpu")
+    peers = [peer("faiss", _faiss, "faiss")]
+    for hierarchical in True, False:
+        for quantizer in "f32", "sq8", "rabitq":
+            options = {"hierarchical": hierarchical, "quantizer": quantizer}
+            prepare = partial(_superkmeans, options)
+            peers.append(peer("superkmeans", prepare, "superkmeans", setting=_in_words(options)))
+    for method in "QGKMeans", "RaBitQKMeans":
+        peers.append(peer("rabitqlib", partial(_rabitqlib, method), "rabitqlib", setting=method))
+    return [*peers, peer("k-means-constrained", _constrained, "k_means_constrained", capped=True)]
+
+
+def _judge(problem: IndexProblem) -> Judge:
+    """The inertia of all rows, and how well an IVF index on the centroids serves the queries."""
+    x, queries = problem.x, problem.queries
+    neighbours = None if queries is None else nearest(queries, x, k=NEIGHBOURS).indices
+
+    def figures(output: Any) -> dict[str, float]:
+        codes = torch.as_tensor(output[0], dtype=torch.float32, device=x.device)
+        if cap := problem.case.max_cluster_size:
+            labels = torch.as_tensor(output[1], device=x.device).long()
+            if labels.bincount().max() > cap:
+                raise ArithmeticError(f"a cluster has more than {cap} rows")
+            return {"inertia": (x.double() - codes[labels]).square().sum().item()}
+        labels, distances = nearest(x, codes, metric=problem.case.metric)
+        found = {"inertia": distances.sum(dtype=torch.float64).item()}
+        if queries is not None:
+            probed = nearest(queries, codes, k=min(PROBES, len(codes))).indices  # (Q, probes)
+            is_found = (labels[neighbours][:, :, None] == probed[:, None]).any(2)
+            found["recall"] = is_found.double().mean().item()
+            found["rows_read"] = (
+                labels.bincount(minlength=len(codes))[probed].sum(1).median().item()
+            )
+        return found
+
+    return figures
+
+
+_ITERATIONS = 0, 1, 2, 4, 8, 16, 32, 100
+_ROWS_EACH = 2, 4, 8, 12, 16, 20, 24, 32
+
+OPERATIONS = {
+    "kmeans": Operation(
+        {
+            "flat": [partial(_ours, max_iters=count) for count in _ITERATIONS],
+            "hierarchical": [
+                *(partial(_ours, hierarchical=True, max_iters=0, rows_each=n) for n in _ROWS_EACH),
+                *(partial(_ours, hierarchical=True, max_iters=count) for count in _ITERATIONS),
+            ],
+        },
+        _peers(),
+        {"races": _CASES},
+        _judge,
+        metric="inertia",
+        tolerance=0,
+        problem=IndexProblem,
+        clusters=True,
+        isolated=True,
+        repeats=1,
+    )
+}

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -9,10 +10,40 @@ from torch import Tensor
 
 from vqcore import reference
 from vqcore.acceleration import accelerate
-from vqcore.bench.cases import mimi_quantizer_and_latents
-from vqcore.bench.operation import Call, Contender, Operation, Problem, Work, search_work
+from vqcore.bench.cases import Case
+from vqcore.bench.datasets import voice
+from vqcore.bench.operation import (
+    Call,
+    Contender,
+    Operation,
+    Problem,
+    Work,
+    search_work,
+    spread_rows,
+)
+from vqcore.bench.quantize.residual import ORACLE_ROWS
+from vqcore.errors import UserError
 
-_ORACLE_FRAMES = 32
+
+@cache
+def mimi_quantizer_and_latents() -> tuple[Any, Tensor]:
+    """Kyutai's, and what its encoder makes of 10 s of `voice`. The first call downloads 385 MB."""
+    try:
+        from transformers import MimiModel
+
+        model: Any = MimiModel.from_pretrained("kyutai/mimi")
+    except (ImportError, OSError) as error:
+        raise UserError(f"cannot load kyutai/mimi: {error}") from error
+    latents = []
+    projection = model.quantizer.semantic_residual_vector_quantizer.input_proj
+    with projection.register_forward_pre_hook(lambda _, x: latents.append(x[0])), torch.no_grad():
+        model.encode(voice(10, model.config.sampling_rate)[None, None], num_quantizers=1)
+    return model.quantizer, latents[0][0].T
+
+
+def _last_frames(count: int) -> Tensor:
+    latents = mimi_quantizer_and_latents()[1]
+    return latents[torch.arange(-count, 0) % len(latents)]
 
 
 def _quantizer(problem: Problem) -> Any:
@@ -32,8 +63,7 @@ def _encode(quantizer: Any, problem: Problem) -> Call:
 @torch.no_grad()
 def _wrong_frames(problem: Problem) -> Callable[[Any], float]:
     """Scores codes (Q, 1, T) by the share of sampled frames that differ in any stage."""
-    count = len(problem.x)
-    frames = torch.linspace(0, count - 1, min(count, _ORACLE_FRAMES)).long()
+    frames = spread_rows(len(problem.x), ORACLE_ROWS)
     expected = []
     for chain in _quantizer(problem).children():
         residual = chain.input_proj(_latents(problem))[0].T[frames]
@@ -46,22 +76,24 @@ def _wrong_frames(problem: Problem) -> Callable[[Any], float]:
 
 def _work(problem: Problem) -> Work:
     """The codes are half as wide as the latents."""
-    search = search_work(problem, problem.k, problem.stages)
+    search = search_work(problem, problem.case.stages)
     return search._replace(flops=search.flops // 2, bytes=search.bytes // 2)
 
 
-OPERATION = Operation(
-    lambda problem: _encode(accelerate(_quantizer(problem)), problem),
-    peers=[
-        Contender(
-            "transformers", lambda problem: _encode(_quantizer(problem), problem), "transformers"
-        )
-    ],
-    quick=[],
-    suites=["mimi"],
-    metric="wrong_rows",
-    judge=_wrong_frames,
-    work=_work,
-    batches=False,
-    custom_cases=False,
-)
+def _as_loaded(problem: Problem) -> Call:
+    return _encode(_quantizer(problem), problem)
+
+
+_FRAMES = {"one-frame": 1, "10-seconds": 125, "10-minutes": 7500}
+_CASES = [Case(name, 2048, partial(_last_frames, n), stages=32) for name, n in _FRAMES.items()]
+
+OPERATIONS = {
+    "mimi": Operation(
+        lambda problem: _encode(accelerate(_quantizer(problem)), problem),
+        [Contender("transformers", _as_loaded, "transformers")],
+        {"mimi": _CASES},
+        _wrong_frames,
+        work=_work,
+        custom_cases=False,
+    )
+}

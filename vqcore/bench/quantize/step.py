@@ -5,9 +5,18 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from vqcore.bench.assignment import tuned_torch, wrong_rows
-from vqcore.bench.cases import gaussian
-from vqcore.bench.operation import Call, Contender, Operation, Problem, Work, search_work
+from vqcore.bench.cases import GRID, gaussian
+from vqcore.bench.operation import (
+    Call,
+    Contender,
+    Operation,
+    Problem,
+    Work,
+    search_work,
+    share_ambiguous,
+)
+from vqcore.bench.search.nearest import wrong_rows
+from vqcore.bench.search.peers import tuned_torch
 from vqcore.nn import VectorQuantizer
 
 _DECAY = 0.99
@@ -72,21 +81,20 @@ def _lean_torch(problem: Problem) -> Call:
 
 def _work(problem: Problem) -> Work:
     """Beyond the search: the output, x again for the update, and x and two gradients."""
-    search = search_work(problem, problem.k)
+    search = search_work(problem)
     return search._replace(bytes=search.bytes + 5 * problem.x.nbytes)
 
 
-OPERATION = Operation(
-    _ours,
-    peers=[
-        Contender("torch", _lean_torch),
-        Contender("vector-quantize-pytorch", _library, "vector_quantize_pytorch"),
-    ],
-    quick=[gaussian(1024, 256, 64), gaussian(16384, 1024, 32)],
-    suites=["grid"],
-    metric="wrong_rows",
-    judge=wrong_rows,
-    work=_work,
-    codes_searched=lambda problem, _: problem.codebook,
-    batches=False,
-)
+OPERATIONS = {
+    "quantizer": Operation(
+        _ours,
+        [
+            Contender("torch", _lean_torch),
+            Contender("vector-quantize-pytorch", _library, "vector_quantize_pytorch"),
+        ],
+        {"quick": [gaussian(1024, 256, 64), gaussian(16384, 1024, 32)], "grid": GRID},
+        wrong_rows,
+        work=_work,
+        ambiguous_share=lambda problem, _: share_ambiguous(problem, problem.codebook),
+    )
+}

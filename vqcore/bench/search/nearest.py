@@ -1,84 +1,136 @@
-"""The benchmark of one question to `nearest`: a metric and a k."""
+"""The questions to `nearest`, each a metric and a k, and its search of a prepared codebook."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from vqcore.bench.assignment import (
-    cdist_scores,
-    expanded_scores,
-    tuned_faiss_call,
-    tuned_torch,
-    wrong_rows,
+from vqcore import reference
+from vqcore.bench.cases import GRID, LARGE, REAL, Case, gaussian, randn
+from vqcore.bench.operation import (
+    Call,
+    Contender,
+    Operation,
+    Problem,
+    search_work,
+    share_ambiguous,
+    spread_rows,
 )
-from vqcore.bench.cases import Case
-from vqcore.bench.operation import Call, Contender, Operation, Problem, as_numpy, search_work
-from vqcore.ops import nearest
+from vqcore.bench.search import peers
+from vqcore.check.hostile import HOSTILE, Change
+from vqcore.ops import nearest, prepare
+
+_ORACLE_ROWS = 2048
+_ORACLE_TERMS = 1 << 29  # rows * K * d: a second or two of the float64 oracle
 
 
-def _product_scores(codes: Tensor) -> Callable[[Tensor], Tensor]:
-    negated = -codes.mT
-    return lambda x: x @ negated
+def _changed(name: str, plain: Case, change: Change) -> Case:
+    def pair() -> Sequence[Tensor]:
+        x = plain.rows()
+        return change(x, plain.codes(x, plain.k))
+
+    return Case(name, plain.k, lambda: pair()[0], lambda x, k: pair()[1])
 
 
-# Rows need not be normalized, as their lengths change no index.
-_SCORERS: dict[str, dict[str, Callable]] = {
-    "euclidean": {"torch": expanded_scores, "torch-cdist": cdist_scores},
-    "cosine": {"torch": lambda codes: _product_scores(normalize(codes, dim=-1))},
-    "inner_product": {"torch": _product_scores},
+def _in_clumps(x: Tensor, codes: Tensor) -> list[Tensor]:
+    return [randn(64, 4, seed=2).repeat(len(each) // 64, 1) + each / 50 for each in (x, codes)]
+
+
+_HOSTILE = [
+    _changed(name, gaussian(32768, 1024, 64), HOSTILE[change])
+    for name, change in [
+        ("duplicate-codes", "four copies of each code"),
+        ("equal-codes", "equal codes"),
+        ("far-code", "one far code"),
+        ("dominant-dimension", "one dominant dimension"),
+        ("mean-1000", "mean 1000"),
+    ]
+]
+# Few dimensions, as in diffusion autoencoders and colour palettes.
+_LOW = [
+    gaussian(16384, 32768, 4),
+    gaussian(65536, 16384, 3),
+    gaussian(16384, 16384, 8),
+    gaussian(65536, 256, 3),
+    _changed("clumps", gaussian(16384, 32768, 4), _in_clumps),
+    _changed("copies", gaussian(16384, 32768, 4), lambda x, c: (x, c[:2048].repeat(16, 1))),
+]
+_FEW = [gaussian(n, k, d) for k, d in [(2048, 256), (1024, 128), (8192, 256)] for n in (1, 8, 75)]
+_FOR_AN_INDEX = {
+    "quick": [gaussian(2048, 1024, 128)],
+    "grid": GRID,
+    "real": REAL,
+    "index": [gaussian(4096, 262144, 256)],
 }
 
 
-@dataclass(frozen=True)
-class Question:
-    metric: str = "euclidean"
-    k: int | None = None
+def wrong_rows(problem: Problem, **question: Any) -> Callable[[Any], float]:
+    """Scores indices by the share of sampled rows that differ from the float64 oracle's."""
+    x, codebook = problem.x, problem.codebook
+    count = min(_ORACLE_ROWS // x.shape[:-2].numel(), _ORACLE_TERMS // codebook.numel())
+    rows = spread_rows(x.shape[-2], max(count, 32))
+    expected = reference.nearest(x[..., rows, :], codebook, **question)[0].cpu()
+    expected = expected.view(*x.shape[:-2], len(rows), -1)
 
-    def operation(
-        self, quick: Sequence[Case], suites: Sequence[str], more_peers: Sequence[Contender] = ()
-    ) -> Operation:
-        peers = [Contender("faiss", self._faiss, "faiss", "cpu")]
-        for name, scorer in _SCORERS[self.metric].items():
-            peers.append(Contender(name, partial(self._torch, scorer), batches=True))
-        if self.metric != "euclidean":
-            euclidean = Question(k=self.k)._ours
-            peers.append(Contender("euclidean", euclidean, "vqcore", batches=True, baseline=True))
-        return Operation(
-            self._ours,
-            peers=[*peers, *more_peers],
-            quick=quick,
-            suites=suites,
-            metric="wrong_rows",
-            judge=partial(wrong_rows, k=self.k, metric=self.metric),
-            work=lambda problem: search_work(problem, problem.k),
-            least_codes=self.k or 1,
-            codes_searched=None if self.k else lambda problem, _: problem.codebook,
-            distance=self.metric,
-        )
+    def judge(indices: Any) -> float:
+        actual = torch.as_tensor(indices).cpu().reshape(*x.shape[:-1], -1)
+        return (actual[..., rows, :] != expected).any(-1).double().mean().item()
 
-    def _ours(self, problem: Problem) -> Call:
-        x, codebook, k, metric = problem.x, problem.codebook, self.k, self.metric
-        return Call(lambda: nearest(x, codebook, k=k, metric=metric).indices)
+    return judge
 
-    def _torch(self, scorer: Callable, problem: Problem) -> Call:
-        search, setting = tuned_torch(problem.x, problem.codebook, scorer, self.k)
-        return Call(partial(search, problem.x, problem.codebook), setting)
 
-    def _faiss(self, problem: Problem) -> Call:
-        import faiss
+def _ours(metric: str, k: int | None, problem: Problem) -> Call:
+    x, codebook = problem.x, problem.codebook
+    return Call(lambda: nearest(x, codebook, k=k, metric=metric).indices)
 
-        x, codebook, k = as_numpy(problem.x), as_numpy(problem.codebook), self.k or 1
-        kind = faiss.METRIC_L2 if self.metric == "euclidean" else faiss.METRIC_INNER_PRODUCT
 
-        def search() -> Any:
-            codes = codebook
-            if self.metric == "cosine":
-                codes = normalize(torch.from_numpy(codebook), dim=-1).numpy()
-            return faiss.knn(x, codes, k, kind)[1]
+def _ours_prepared(problem: Problem) -> Call:
+    x, prepared = problem.x, prepare(problem.codebook)
+    return Call(lambda: nearest(x, prepared).indices)
 
-        return tuned_faiss_call(search, len(x))
+
+def _question(
+    suites: Mapping[str, Sequence[Case]], metric: str = "euclidean", k: int | None = None
+) -> Operation:
+    rivals = peers.for_question(metric, k)
+    if metric != "euclidean":
+        euclidean = partial(_ours, "euclidean", k)
+        rivals.append(Contender("euclidean", euclidean, "vqcore", batches=True, baseline=True))
+    return Operation(
+        partial(_ours, metric, k),
+        rivals,
+        suites,
+        partial(wrong_rows, k=k, metric=metric),
+        work=search_work,
+        ambiguous_share=None if k else lambda each, _: share_ambiguous(each, each.codebook, metric),
+        batches=True,
+        least_codes=k or 1,
+    )
+
+
+OPERATIONS = {
+    "nearest": _question(
+        {
+            "quick": [gaussian(1024, 256, 64), gaussian(8192, 4096, 8), gaussian(8192, 1024, 256)],
+            "grid": GRID,
+            "real": REAL,
+            "hostile": _HOSTILE,
+            "low": _LOW,
+            "few": _FEW,
+            "large": LARGE,
+        }
+    ),
+    "cosine": _question(_FOR_AN_INDEX, "cosine"),
+    "inner_product": _question(_FOR_AN_INDEX, "inner_product"),
+    "nearest10": _question(_FOR_AN_INDEX, k=10),
+    "nearest100": _question(_FOR_AN_INDEX, k=100),
+    "prepared": Operation(
+        _ours_prepared,
+        peers.PREPARED,
+        {"quick": [gaussian(1, 2048, 256)], "few": _FEW},
+        wrong_rows,
+        work=search_work,
+    ),
+}

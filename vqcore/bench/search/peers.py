@@ -1,18 +1,16 @@
-"""The peers' nearest-code searches, tuned to a problem, and the judges of their results."""
+"""The peers' nearest-code searches, each tuned to its problem."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from vqcore import reference
-from vqcore.bench.operation import Call, Problem, as_numpy
+from vqcore.bench.operation import Call, Contender, Problem, as_numpy
 from vqcore.bench.timing import fastest
-from vqcore.ops import nearest
 
 Search = Callable[[Tensor, Tensor], Tensor]  # rows and codes to indices
 
@@ -21,12 +19,11 @@ _CHUNK_SCORES = {"cpu": (1 << 17, 1 << 19, 1 << 21, 1 << 23), "cuda": (1 << 23, 
 # However many codes there are, fewer rows leave a matrix product bound by reading them.
 _ROWS_TO_FILL_A_PRODUCT = 128
 # Which of these is faster depends on the device and on the version of torch.
-REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "min": lambda scores: scores.min(-1).indices,
     "argmin": lambda scores: scores.argmin(-1),
 }
-_ORACLE_ROWS = 2048
-_ORACLE_TERMS = 1 << 29  # rows * K * d: a second or two of the float64 oracle
+_LONGEST_TREE_ROW = 8  # beyond it, a k-d tree visits nearly every code
 
 
 def expanded_scores(codes: Tensor) -> Callable[[Tensor], Tensor]:
@@ -38,6 +35,24 @@ def expanded_scores(codes: Tensor) -> Callable[[Tensor], Tensor]:
 
 def cdist_scores(codes: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda x: torch.cdist(x, codes)
+
+
+def _product_scores(codes: Tensor) -> Callable[[Tensor], Tensor]:
+    negated = -codes.mT
+    return lambda x: x @ negated
+
+
+# Rows need not be normalized, as their lengths change no index.
+_SCORERS: dict[str, dict[str, Callable]] = {
+    "euclidean": {"torch": expanded_scores, "torch-cdist": cdist_scores},
+    "cosine": {"torch": lambda codes: _product_scores(normalize(codes, dim=-1))},
+    "inner_product": {"torch": _product_scores},
+}
+
+
+def _chunk_sizes(x: Tensor, codes: Tensor) -> set[int]:
+    total, count = x.shape[:-1].numel(), codes.shape[-2]
+    return {min(max(scores // count, 32), total) for scores in _CHUNK_SCORES[x.device.type]}
 
 
 def _search(
@@ -59,10 +74,9 @@ def tuned_torch(
     x: Tensor, codes: Tensor, scorer: Callable = expanded_scores, k: int | None = None
 ) -> tuple[Search, str]:
     """Chunked torch at its best chunk size and reduction, and that setting in words."""
-    total, count = x.shape[:-1].numel(), codes.shape[-2]
-    sizes = {min(max(scores // count, 32), total) for scores in _CHUNK_SCORES[x.device.type]}
-    sizes.add(max(*sizes, min(_ROWS_TO_FILL_A_PRODUCT, total)))
-    reductions = REDUCTIONS if k is None else {"topk": lambda s: s.topk(k, largest=False).indices}
+    sizes = _chunk_sizes(x, codes)
+    sizes.add(max(*sizes, min(_ROWS_TO_FILL_A_PRODUCT, x.shape[:-1].numel())))
+    reductions = _REDUCTIONS if k is None else {"topk": lambda s: s.topk(k, largest=False).indices}
     search = partial(_search, scorer=scorer)
     run, first = partial(search, x, codes), next(iter(reductions.values()))
     rows = fastest(lambda rows: run(rows=rows, reduce=first), sorted(sizes), x.device)
@@ -77,7 +91,7 @@ def cached_torch(
 
     def make(setting: tuple[bool, str, int], codes: Tensor) -> Callable[[Tensor], Tensor]:
         transposes, name, rows = setting
-        norms, reduce = codes.square().sum(-1), REDUCTIONS[name]
+        norms, reduce = codes.square().sum(-1), _REDUCTIONS[name]
         columns = codes.T.contiguous() if transposes else codes.T
 
         def search(x: Tensor) -> Tensor:
@@ -85,40 +99,19 @@ def cached_torch(
 
         return search if rows >= len(x) else lambda x: torch.cat(list(map(search, x.split(rows))))
 
-    sizes = {min(max(n // len(codes), 32), len(x)) for n in _CHUNK_SCORES[x.device.type]}
-    searches = {s: make(s, codes) for s in product((False, True), REDUCTIONS, sorted(sizes))}
+    sizes = sorted(_chunk_sizes(x, codes))
+    searches = {s: make(s, codes) for s in product((False, True), _REDUCTIONS, sizes)}
     best = fastest(lambda setting: searches[setting](x), list(searches), x.device)
     return partial(make, best), f"{best[2]} rows a chunk, {best[1]}{', transposed' * best[0]}"
 
 
-@contextmanager
-def _faiss_block(rows: int) -> Iterator[None]:
-    import faiss
+def tuned_faiss(
+    search: Callable[[], Any], rows: int, call: Callable[[], Any] | None = None
+) -> Call:
+    """`call`, or else `search` itself, under the setting at which faiss does `search` fastest.
 
-    before = faiss.cvar.distance_compute_blas_query_bs
-    faiss.cvar.distance_compute_blas_query_bs = rows
-    try:
-        yield
-    finally:
-        faiss.cvar.distance_compute_blas_query_bs = before
-
-
-def tuned_faiss(x: Tensor, codes: Tensor) -> tuple[Callable[[], AbstractContextManager], str]:
-    """A context in which faiss has its best block size, and that setting in words."""
-    import faiss
-
-    queries, database = (as_numpy(t if t.ndim == 2 else t[0]) for t in (x, codes))
-
-    def search(rows: int) -> None:
-        with _faiss_block(rows):
-            faiss.knn(queries, database, 1)
-
-    rows = fastest(search, (4096, 1024, 256), x.device)
-    return partial(_faiss_block, rows), f"{rows} rows a block"
-
-
-def tuned_faiss_call(search: Callable[[], Any], rows: int) -> Call:
-    """`search` under faiss's best block size or, for few rows, with or without its BLAS."""
+    That is its block size or, for few rows, whether it uses its BLAS.
+    """
     import faiss
 
     values: tuple[int, ...]
@@ -129,38 +122,112 @@ def tuned_faiss_call(search: Callable[[], Any], rows: int) -> Call:
     name, variables = f"distance_compute_blas_{name}", faiss.cvar
     before = getattr(variables, name)
 
-    def run(value: int) -> Any:
+    def run(work: Callable[[], Any], value: int) -> Any:
         setattr(variables, name, value)
         try:
-            return search()
+            return work()
         finally:
             setattr(variables, name, before)
 
-    best = fastest(run, values, torch.device("cpu"))
-    return Call(partial(run, best), words.format(best))
+    best = fastest(partial(run, search), values, torch.device("cpu"))
+    return Call(partial(run, call or search, best), words.format(best))
 
 
-def _oracle_rows(problem: Problem) -> Tensor:
-    """The rows of each problem in the batch that are checked: evenly spread, the last included."""
-    batch, n = problem.x.shape[:-2].numel(), problem.x.shape[-2]
-    count = min(_ORACLE_ROWS // batch, _ORACLE_TERMS // problem.codebook.numel())
-    return torch.linspace(n - 1, 0, min(max(count, 32), n), dtype=torch.float64).round().long()
+def _faiss(metric: str, k: int | None, problem: Problem) -> Call:
+    import faiss
+
+    x, codebook = as_numpy(problem.x), as_numpy(problem.codebook)
+    kind = faiss.METRIC_L2 if metric == "euclidean" else faiss.METRIC_INNER_PRODUCT
+
+    def search() -> Any:
+        codes = codebook
+        if metric == "cosine":
+            codes = normalize(torch.from_numpy(codebook), dim=-1).numpy()
+        return faiss.knn(x, codes, k or 1, kind)[1]
+
+    return tuned_faiss(search, len(x))
 
 
-def wrong_rows(problem: Problem, **question: Any) -> Callable[[Any], float]:
-    """Scores indices by the share of sampled rows that differ from the float64 oracle's."""
-    rows = _oracle_rows(problem)
-    expected = reference.nearest(problem.x[..., rows, :], problem.codebook, **question)[0].cpu()
-    expected = expected.view(*problem.x.shape[:-2], len(rows), -1)
-
-    def judge(indices: Any) -> float:
-        actual = torch.as_tensor(indices).cpu().reshape(*problem.x.shape[:-1], -1)
-        return (actual[..., rows, :] != expected).any(-1).double().mean().item()
-
-    return judge
+def _torch(scorer: Callable, k: int | None, problem: Problem) -> Call:
+    search, setting = tuned_torch(problem.x, problem.codebook, scorer, k)
+    return Call(partial(search, problem.x, problem.codebook), setting)
 
 
-def inertia(problem: Problem, centroids: Any) -> float:
-    """Measured here, since each library reports it for another moment and in its own precision."""
-    centroids = torch.as_tensor(centroids).to(problem.x.device)
-    return nearest(problem.x, centroids).distances.sum(dtype=torch.float64).item()
+def _kd_tree(problem: Problem) -> Call:
+    from pykdtree.kdtree import KDTree
+
+    x, codebook = as_numpy(problem.x), as_numpy(problem.codebook)
+    if x.shape[1] > _LONGEST_TREE_ROW:
+        raise ValueError(f"a k-d tree is tried up to d = {_LONGEST_TREE_ROW}")
+    return Call(lambda: KDTree(codebook).query(x, sqr_dists=True)[1].astype("int64"))
+
+
+def _compiled(problem: Problem) -> Call:
+    def search(x: Tensor, codes: Tensor) -> Tensor:
+        return expanded_scores(codes)(x).argmin(-1)
+
+    torch.compiler.reset()  # past a few shapes, torch.compile would fall back to eager
+    compiled = torch.compile(search, dynamic=False)
+    chunks = problem.x.split(max((1 << 30) // problem.k, 1))
+    return Call(lambda: torch.cat([compiled(chunk, problem.codebook) for chunk in chunks]))
+
+
+def _with_batch_axis(problem: Problem) -> tuple[Tensor, Tensor]:
+    x, codebook = problem.x, problem.codebook
+    return (x, codebook) if x.ndim == 3 else (x[None], codebook[None])
+
+
+def _flashlib(problem: Problem) -> Call:
+    from flashlib.primitives.kmeans import euclid_assign_triton
+
+    return Call(partial(euclid_assign_triton, *_with_batch_axis(problem)))
+
+
+def _flashlib_cute(problem: Problem) -> Call:
+    """Its fastest on Hopper, tuned by itself. It falls back to Triton where it does not apply."""
+    from flashlib.primitives.kmeans import cutedsl_assign_euclid
+
+    return Call(partial(cutedsl_assign_euclid, *_with_batch_axis(problem)))
+
+
+def _flash_kmeans(problem: Problem) -> Call:
+    from flash_kmeans.assign_euclid_triton import euclid_assign_triton
+
+    x, codebook = _with_batch_axis(problem)
+    norms = x.float().square().sum(-1)  # untimed, in its favour: its Lloyd computes them once
+    return Call(partial(euclid_assign_triton, x, codebook, norms))
+
+
+def _torch_prepared(problem: Problem) -> Call:
+    make_search, setting = cached_torch(problem.x, problem.codebook)
+    return Call(partial(make_search(problem.codebook), problem.x), setting)
+
+
+def _faiss_prepared(problem: Problem) -> Call:
+    import faiss
+
+    x, index = as_numpy(problem.x), faiss.IndexFlatL2(problem.x.shape[-1])
+    index.add(as_numpy(problem.codebook))
+    index.sync_l2norms()
+    return tuned_faiss(lambda: index.search(x, 1)[1], len(x))
+
+
+def for_question(metric: str, k: int | None) -> list[Contender]:
+    peers = [Contender("faiss", partial(_faiss, metric, k), "faiss", "cpu")]
+    for name, scorer in _SCORERS[metric].items():
+        peers.append(Contender(name, partial(_torch, scorer, k), batches=True))
+    if metric == "euclidean" and k is None:
+        peers += [
+            Contender("pykdtree", _kd_tree, "pykdtree", "cpu"),
+            Contender("torch-compile", _compiled, device="cuda"),
+            Contender("flashlib", _flashlib, "flashlib", "cuda", batches=True),
+            Contender("flashlib-cute", _flashlib_cute, "cutlass.cute", "cuda"),
+            Contender("flash-kmeans", _flash_kmeans, "flash_kmeans", "cuda", batches=True),
+        ]
+    return peers
+
+
+PREPARED = [
+    Contender("faiss", _faiss_prepared, "faiss", "cpu"),
+    Contender("torch", _torch_prepared),
+]

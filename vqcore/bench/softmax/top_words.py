@@ -2,16 +2,15 @@
 
 import copy
 from collections.abc import Callable
-from weakref import WeakKeyDictionary
+from functools import cached_property
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vqcore.bench import timing
-from vqcore.bench.cases import gaussian
-from vqcore.bench.language import ByClass, checked_rows, trained_layer
 from vqcore.bench.operation import Call, Contender, Operation, Problem, Work
+from vqcore.bench.softmax.words import SUITES, ByClass, checked_rows, trained_layer
 from vqcore.nn import HierarchicalSoftmax
 
 _BEST = 2
@@ -19,24 +18,21 @@ _BEST = 2
 # The log-probabilities that a peer holds at once.
 _CHUNK_SCORES = {"cpu": [1 << 22, 1 << 24], "cuda": [1 << 26, 1 << 28]}
 
-_layers: WeakKeyDictionary[Problem, HierarchicalSoftmax] = WeakKeyDictionary()
+
+class TrainedProblem(Problem):
+    @cached_property
+    def layer(self) -> HierarchicalSoftmax:
+        return trained_layer(self.x, self.k)
 
 
-def _layer(problem: Problem) -> HierarchicalSoftmax:
-    """Trained once for all contenders."""
-    if problem not in _layers:
-        _layers[problem] = trained_layer(problem.x, problem.k)
-    return _layers[problem]
-
-
-def _ours(problem: Problem) -> Call:
-    layer = _layer(problem)
+def _ours(problem: TrainedProblem) -> Call:
+    layer = problem.layer
     return Call(lambda: layer.topk(problem.x, min(_BEST, problem.k)).words)
 
 
-def _all_log_probs(problem: Problem) -> Call:
+def _all_log_probs(problem: TrainedProblem) -> Call:
     """As `log_prob` then `topk`, but faster: the words are kept in the order of their classes."""
-    layer = _layer(problem)
+    layer = problem.layer
     by_class = ByClass(layer)
 
     def best(rows: Tensor) -> Tensor:
@@ -53,9 +49,9 @@ def _all_log_probs(problem: Problem) -> Call:
     return Call(lambda: run(chunk), f"{chunk} rows")
 
 
-def _wrong_words(problem: Problem) -> Callable[[Tensor], float]:
+def _wrong_words(problem: TrainedProblem) -> Callable[[Tensor], float]:
     rows = checked_rows(problem.x)
-    exact = copy.deepcopy(_layer(problem)).double().log_prob(problem.x[rows])
+    exact = copy.deepcopy(problem.layer).double().log_prob(problem.x[rows])
 
     def judge(words: Tensor) -> float:
         # Words closer than this are tied, as far as float32 can tell.
@@ -65,18 +61,18 @@ def _wrong_words(problem: Problem) -> Callable[[Tensor], float]:
     return judge
 
 
-def _work(problem: Problem) -> Work:
+def _work(problem: TrainedProblem) -> Work:
     x = problem.x
     return Work(len(x), 2 * x.numel() * problem.k, x.nbytes + problem.k * x[0].nbytes, False)
 
 
-OPERATION = Operation(
-    _ours,
-    peers=[Contender("torch", _all_log_probs)],
-    quick=[gaussian(640, 10000, 128)],
-    suites=["words"],
-    metric="wrong_rows",
-    judge=_wrong_words,
-    work=_work,
-    batches=False,
-)
+OPERATIONS = {
+    "topk": Operation(
+        _ours,
+        [Contender("torch", _all_log_probs)],
+        SUITES,
+        _wrong_words,
+        work=_work,
+        problem=TrainedProblem,
+    )
+}

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 
 from vqcore import reference
 from vqcore.bench import timing
-from vqcore.bench.cases import gaussian
-from vqcore.bench.language import ByClass, checked_rows, new_layer, zipf_words
 from vqcore.bench.operation import Call, Contender, Operation, Problem, Work
+from vqcore.bench.softmax.words import SUITES, ByClass, checked_rows, new_layer, zipf_words
 from vqcore.nn import HierarchicalSoftmax
 
 # The mean loss, from hidden rows and their targets.
@@ -37,26 +36,6 @@ class Training:
 
     sparse: bool = False
     updates: bool = False
-
-    def operation(self) -> Operation:
-        layers = {
-            "torch": _matmul_per_class,
-            "torch-grouped": _grouped_matmul,
-            "adaptive-softmax": _adaptive,
-            "full-softmax": _full,
-        }
-        if hasattr(F, "linear_cross_entropy"):
-            layers["linear-cross-entropy"] = _fused_full
-        return Operation(
-            partial(_ours, self),
-            peers=[Contender(name, partial(make, self)) for name, make in layers.items()],
-            quick=[gaussian(640, 10000, 128)],
-            suites=["words"],
-            metric="wrong_rows",
-            judge=_wrong_gradients,
-            work=_work,
-            batches=False,
-        )
 
 
 def _targets(problem: Problem) -> Tensor:
@@ -229,3 +208,23 @@ def _work(problem: Problem) -> Work:
     x = problem.x
     flops = 3 * 2 * 2 * x.numel() * math.isqrt(problem.k)
     return Work(len(x), flops, 2 * (x.nbytes + problem.k * x[0].nbytes), screened=False)
+
+
+def _operation(training: Training) -> Operation:
+    layers = {
+        "torch": _matmul_per_class,
+        "torch-grouped": _grouped_matmul,
+        "adaptive-softmax": _adaptive,
+        "full-softmax": _full,
+    }
+    if hasattr(F, "linear_cross_entropy"):
+        layers["linear-cross-entropy"] = _fused_full
+    peers = [Contender(name, partial(make, training)) for name, make in layers.items()]
+    return Operation(partial(_ours, training), peers, SUITES, _wrong_gradients, work=_work)
+
+
+OPERATIONS = {
+    "softmax": _operation(Training()),
+    "sparse_softmax": _operation(Training(sparse=True)),
+    "sparse_softmax_step": _operation(Training(sparse=True, updates=True)),
+}

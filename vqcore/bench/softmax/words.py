@@ -4,7 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vqcore.bench.cases import gaussian
 from vqcore.nn import HierarchicalSoftmax
+
+SUITES = {
+    "quick": [gaussian(640, 10000, 128)],
+    "words": [gaussian(rows, 30000, 576) for rows in (640, 4096)],
+}
 
 _CHECKED_ROWS = 128
 

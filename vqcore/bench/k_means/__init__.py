@@ -1,0 +1,1 @@
+"""Benchmarks of Lloyd's iterations, of the seeding and of whole runs."""

@@ -1,0 +1,1 @@
+"""Benchmarks of the quantizers and of residual searches."""

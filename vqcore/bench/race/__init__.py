@@ -1,1 +1,0 @@
-"""`vqcore bench kmeans`: whole runs at the scale of an index, compared at equal inertia."""

@@ -92,7 +92,8 @@ def test_resuming_reads_nothing_again_and_gives_the_same_weights(
     assert whole == cut
 
     with pytest.raises(UserError, match=r"different run \(kl_annealing"):
-        train(pair_file, tmp_path / "cut")
+        train(pair_file, tmp_path / "cut", kl_annealing=0.5)
+    monkeypatch.undo()
     with pytest.raises(UserError, match="its text was different"):
         train(write_pairs(tmp_path / "other.tsv", 60, seed=1), tmp_path / "cut", kl_annealing=1.0)
 

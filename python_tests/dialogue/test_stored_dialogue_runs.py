@@ -31,14 +31,3 @@ def test_its_train_command_still_recognises_it(name, tmp_path, capsys):
     settings = json.loads((folder / "config.json").read_text())["settings"]
     dialogue.train(write_pairs(tmp_path / "toy.tsv", 300), folder, **settings)
     assert "already trained" in capsys.readouterr().err
-
-
-def test_a_run_begun_with_the_first_small_preset_goes_on_under_that_name(tmp_path, capsys):
-    data, sizes = write_pairs(tmp_path / "toy.tsv", 60), {"epochs": 1, "min_batches": 1}
-    dialogue.train(data, tmp_path / "run", preset="classic", progress=False, **sizes)
-    config = json.loads((tmp_path / "run/config.json").read_text())
-    del config["settings"]["attention"], config["settings"]["judge"]
-    (tmp_path / "run/config.json").write_text(json.dumps(config))
-    run = dialogue.train(data, tmp_path / "run", **sizes)
-    assert "already trained" in capsys.readouterr().err
-    assert run.evaluate(samples=1, prompts=2, radii=[1])["judge_accuracy"] is None

@@ -5,6 +5,7 @@ import math
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from vqcore.cli import main
 from vqcore.reproduce.language_model import language_model_nats
 from vqcore.reproduce.sentence_plan import experiments
 from vqcore.sentences.networks import Generator
-from vqcore.sentences.settings import Settings
+from vqcore.sentences.presets import PRESETS
 from vqcore.text.vocabulary import EOS
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -68,8 +69,9 @@ def test_the_usage_drawn_is_that_of_the_evaluation(root):
 
 @pytest.mark.parametrize("name", ["dvq-ema-256", "kmeans-1000", "stochastic"])
 def test_shared_pretraining_gives_the_weights_of_a_run_on_its_own(root, tmp_path, name):
-    [overrides] = [e.overrides for e in experiments("small") if e.name == name]
-    sentences.train(root / "toy.txt", tmp_path, device="cpu", progress=False, **TINY | overrides)
+    [overrides] = [e.overrides for e in experiments("classic") if e.name == name]
+    options = {"preset": "classic", "device": "cpu", "progress": False}
+    sentences.train(root / "toy.txt", tmp_path, **TINY | overrides | options)
     weights = (load_file(run / "model.safetensors") for run in (tmp_path, root / "out" / name))
     torch.testing.assert_close(*weights, rtol=0, atol=0)
     # The paper's networks, those at C = 4, those on Figure 1's subset, and the preset's.
@@ -116,7 +118,7 @@ def test_a_mistake_is_named_before_any_training(root, capsys, flag, cause):
 def test_the_language_model_learns_nothing_of_the_length(compression):
     torch.manual_seed(0)
     sizes = {"encoder_size": 4, "hidden_size": 4, "latent_size": 2}
-    settings = Settings(compression=compression, use_length=False, **sizes)
+    settings = replace(PRESETS["classic"], compression=compression, use_length=False, **sizes)
     generator = Generator(settings, 3).eval()
     for parameter in generator.parameters():
         parameter.normal_()

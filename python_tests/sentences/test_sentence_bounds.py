@@ -1,6 +1,7 @@
 """The tighter bounds, on models small enough to enumerate every z."""
 
 import math
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -12,7 +13,7 @@ from vqcore.progress import Progress
 from vqcore.sentences import bounds
 from vqcore.sentences.model import SentenceVQVAE
 from vqcore.sentences.posterior import draw, straight_through
-from vqcore.sentences.settings import Settings
+from vqcore.sentences.presets import PRESETS
 from vqcore.sentences.steering import Steering
 from vqcore.text.batching import Sequences
 from vqcore.text.vocabulary import EOS
@@ -26,7 +27,8 @@ SENTENCES = Sequences.from_lists(LINES)
 def tiny_model(method):
     torch.manual_seed(0)
     sizes = {"latent_size": 4, "encoder_size": 5, "hidden_size": 6, "kernel_size": 3}
-    model = SentenceVQVAE(Settings(method=method, codebook_size=CODES, **sizes), 7).eval()
+    settings = replace(PRESETS["classic"], method=method, codebook_size=CODES, **sizes)
+    model = SentenceVQVAE(settings, 7).eval()
     with torch.no_grad():
         for parameter in *model.generator.parameters(), *model.prior.parameters():
             parameter.normal_(std=0.7)  # so that the codes matter

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -10,6 +11,7 @@ from vqcore.progress import Progress
 from vqcore.sentences.evaluation import evaluate
 from vqcore.sentences.model import SentenceVQVAE
 from vqcore.sentences.networks import EncoderLayer
+from vqcore.sentences.presets import PRESETS
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.softmax import TwoLevelSoftmax, WordSoftmax
 from vqcore.text.batching import Sequences, length_mask
@@ -153,7 +155,7 @@ def test_the_baselines_get_the_same_networks_and_no_help(method):
 )
 def test_impossible_settings_are_refused(changes, message):
     with pytest.raises(UserError, match=message):
-        Settings(**changes)
+        replace(PRESETS["classic"], **changes)
 
 
 @torch.no_grad()

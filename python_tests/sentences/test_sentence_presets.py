@@ -1,53 +1,35 @@
-from dataclasses import replace
-
 import pytest
-from toy_corpus import TINY
 
 from vqcore import sentences
+from vqcore.cli import main
 from vqcore.errors import UserError
-from vqcore.reproduce import sentence_plan
-from vqcore.sentences import stages
-from vqcore.sentences.presets import PRESETS, choose_settings
-from vqcore.sentences.settings import Settings
+from vqcore.reproduce import PRESET_NAMES
+from vqcore.sentences.presets import PRESETS
 
 
+@pytest.mark.parametrize("preset", [None, "small", "bound"])
 @pytest.mark.parametrize(
-    "overrides",
+    ("overrides", "cause", "able"),
     [
-        {"method": "vq"},
-        {"method": "dvq-ema"},
-        {"method": "stochastic"},
-        {"codebook_size": 1000},
-        {"compression": 16},
-        {"latent_size": 35},
+        ({"method": "vq"}, "for method='kmeans'", "quick, classic, paper"),
+        ({"method": "dvq-ema"}, "for method='kmeans'", "quick, classic, paper"),
+        ({"method": "stochastic"}, "for method='kmeans'", "quick, classic, paper"),
+        ({"codebook_size": 512}, "such as 529; got 512", "quick, codec, classic, paper"),
+        ({"compression": 16}, "such as 65536", "quick, classic, paper"),
+        ({"latent_size": 35}, "multiple of the 2", "quick, codec, classic, paper"),
     ],
     ids=str,
 )
-def test_small_is_classic_for_what_only_classic_can_take(overrides):
-    assert choose_settings("small", overrides, None) == Settings(**overrides)
+def test_a_setting_that_a_preset_cannot_take_is_refused(
+    toy_file, tmp_path, preset, overrides, cause, able
+):
+    with pytest.raises(UserError, match=f"'{preset or 'small'}' cannot.*{cause}.*can: {able}$"):
+        sentences.train(toy_file, tmp_path / "run", preset=preset, **overrides)
+    assert not (tmp_path / "run").exists()
 
 
-def test_small_is_otherwise_itself():
-    expected = replace(PRESETS["small"], compression=4)
-    assert choose_settings("small", {"compression": 4}, None) == expected
-    assert choose_settings("small", {"compression": 4}, Settings()) == expected
-    with pytest.raises(UserError, match="for n choices at each word"):
-        choose_settings("small", {"encoder": "word", "codebook_size": 1000}, None)
-
-
-def test_an_interrupted_run_of_the_former_small_goes_on(toy_file, tmp_path, monkeypatch):
-    given = {key: TINY[key] for key in TINY.keys() - {"encoder", "prior", "word_dropout"}}
-
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stages.FrozenTraining, "step", interrupt)
-        sentences.train(toy_file, tmp_path, preset="classic", progress=False, **given)
-    sentences.train(toy_file, tmp_path, progress=False, **given)
-    assert '"stage": "prior"' in (tmp_path / "metrics.jsonl").read_text()
-
-
-def test_the_papers_experiments_keep_its_encoder_and_prior():
-    assert sentence_plan.PRESETS["small"] == Settings()
-    assert {(s.encoder, s.prior) for s in sentence_plan.PRESETS.values()} == {("sentence", "codes")}
+def test_the_papers_experiments_take_only_presets_with_its_networks(capsys):
+    assert {(PRESETS[n].encoder, PRESETS[n].prior) for n in PRESET_NAMES} == {("sentence", "codes")}
+    for model in "sentences", "dialogue":
+        assert main(["reproduce", model, "--data=none", "--preset=small"]) == 1
+        assert "must be one of quick, classic, paper" in capsys.readouterr().err

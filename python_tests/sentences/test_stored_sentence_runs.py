@@ -31,9 +31,7 @@ def test_a_stored_run_gives_its_recorded_outputs(name):
 def test_its_train_command_still_recognises_it(name, tmp_path, capsys):
     folder = shutil.copytree(STORED / name, tmp_path / "run")
     settings = json.loads((folder / "config.json").read_text())["settings"]
-    # The command gave only what differed from the preset of its day.
-    given = {name: value for name, value in settings.items() if value != getattr(Settings, name)}
-    sentences.train(write_corpus(tmp_path / "toy.txt", 400), folder, **given)
+    sentences.train(write_corpus(tmp_path / "toy.txt", 400), folder, **settings)
     assert "already trained" in capsys.readouterr().err
 
 

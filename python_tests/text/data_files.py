@@ -77,7 +77,7 @@ def read_conversations(data, limit=8, **choices):
 
 
 def sentence_report(data, **options):
-    return sentences.train(data, dry_run=True, codebook_size=2, **options)
+    return sentences.train(data, dry_run=True, preset="classic", codebook_size=2, **options)
 
 
 def dialogue_report(data, **options):

@@ -76,8 +76,8 @@ def test_a_folder_has_one_writer_at_a_time(tmp_path):
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    (tmp_path / "config.json").write_text('{"format_version": 2}')
-    with pytest.raises(UserError, match=r"format_version 2.*upgrade"):
+    (tmp_path / "config.json").write_text('{"format_version": 3}')
+    with pytest.raises(UserError, match=r"format_version 3.*upgrade"):
         claim(tmp_path)
 
 

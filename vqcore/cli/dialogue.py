@@ -1,106 +1,25 @@
 """`vqcore dialogue ...`"""
 
 import sys
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from vqcore import dialogue
-from vqcore.cli.options import (
-    CheckpointSeconds,
-    Device,
-    DryRun,
-    Encoding,
-    Input,
-    Out,
-    Precision,
-    Run,
-    Split,
-    SplitSentences,
-    TextColumn,
-    check_json_has_dry_run,
-    read_input,
-)
-from vqcore.cli.output import Json, print_figures, print_lines, print_report, print_table, printable
-from vqcore.cli.presets import given, with_preset_flags
+from vqcore.cli.options import Device, Encoding, Input, Run, Split, read_input
+from vqcore.cli.output import Json, print_figures, print_lines, print_table, printable
+from vqcore.cli.presets import reading_flags, train_command, with_flags
 from vqcore.dialogue.decoding import Decoding
-from vqcore.dialogue.settings import PRESETS
+from vqcore.dialogue.run import KIND
 from vqcore.errors import UserError
-from vqcore.text.conversations import MAX_UNPACKED_MIB
 from vqcore.text.files import decode_lines
 
+_DATA_HELP = "demo, or a file, folder or archive: subtitles, conversations or pairs."
+
 app = typer.Typer(help="Train and use a latent-variable dialogue model.", no_args_is_help=True)
-
-MaxUnpacked = Annotated[
-    int, typer.Option(help="Refuse archives and compressed files that unpack to more.")
-]
-PromptColumn = Annotated[str | None, typer.Option(help="A table's column of prompts.")]
-ReplyColumn = Annotated[str | None, typer.Option(help="A table's column of replies.")]
-ConversationColumn = Annotated[
-    str | None,
-    typer.Option(
-        help="A table's column of message lists, or the one that names a row's conversation."
-    ),
-]
-TurnSeparator = Annotated[
-    str | None,
-    typer.Option(
-        help="The mark between the turns of a conversation a line, such as __eou__ or tab."
-    ),
-]
-
-
-@app.command()
-@with_preset_flags(PRESETS)
-def train(
-    data: Annotated[
-        str,
-        typer.Option(help="demo, or a file, folder or archive: subtitles, conversations or pairs."),
-    ],
-    out: Out = None,
-    preset: Annotated[str, typer.Option(help=f"One of {', '.join(PRESETS)}.")] = "small",
-    encoding: Encoding = "utf-8",
-    max_unpacked_mib: MaxUnpacked = MAX_UNPACKED_MIB,
-    device: Device = "auto",
-    precision: Precision = "auto",
-    checkpoint_seconds: CheckpointSeconds = 60.0,
-    text_column: TextColumn = None,
-    prompt_column: PromptColumn = None,
-    reply_column: ReplyColumn = None,
-    conversation_column: ConversationColumn = None,
-    turn_separator: TurnSeparator = None,
-    split_sentences: SplitSentences = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
-    **overrides: Any,
-) -> None:
-    """Train the models. The same command resumes an interrupted run."""
-    check_json_has_dry_run(as_json, dry_run)
-    start: Callable[..., Any] = partial(
-        dialogue.train,
-        data,
-        out,
-        preset=preset,
-        encoding=encoding,
-        max_unpacked_mib=max_unpacked_mib,
-        text_column=text_column,
-        prompt_column=prompt_column,
-        reply_column=reply_column,
-        conversation_column=conversation_column,
-        turn_separator=turn_separator,
-        split_sentences=split_sentences,
-        device=device,
-        precision=precision,
-        checkpoint_seconds=checkpoint_seconds,
-        **given(overrides),
-    )
-    if dry_run:
-        print_report(start(dry_run=True), as_json)
-    else:
-        start()
+app.command()(train_command(dialogue, KIND, _DATA_HELP))
 
 
 @app.command()
@@ -160,6 +79,7 @@ def reply(
 
 
 @app.command("eval")
+@with_flags(reading_flags(KIND.reading))
 def evaluate(
     run: Run,
     data: Annotated[str | None, typer.Option(help="Pairs to use instead of the run's own.")] = None,
@@ -186,15 +106,8 @@ def evaluate(
     ] = None,
     seed: Annotated[int, typer.Option(help="Of the choice of pairs and of all draws.")] = 0,
     as_json: Json = False,
-    encoding: Encoding = "utf-8",
-    max_unpacked_mib: MaxUnpacked = MAX_UNPACKED_MIB,
     device: Device = "auto",
-    text_column: TextColumn = None,
-    prompt_column: PromptColumn = None,
-    reply_column: ReplyColumn = None,
-    conversation_column: ConversationColumn = None,
-    turn_separator: TurnSeparator = None,
-    split_sentences: SplitSentences = False,
+    **reading: Any,
 ) -> None:
     """Show likelihoods, and the diversity and relevance of replies; or handle a rating sheet."""
     if sum(map(bool, (data, write_sheet, score_sheet))) > 1:
@@ -202,6 +115,7 @@ def evaluate(
     if prompt_file and prompts is not None:
         raise UserError("give only one of --prompts and --prompt-file")
     model = dialogue.load(run, device=device, progress=True)
+    encoding = reading.get("encoding", "utf-8")
     chosen: dict[str, Any] = {"split": split, "seed": seed}
     if prompt_file or prompts is not None:
         chosen["prompts"] = read_input(prompt_file, encoding) if prompt_file else prompts
@@ -213,19 +127,7 @@ def evaluate(
         figures = {name: printable(str(path)) for name, path in paths.items()}
     else:
         figures = model.evaluate(
-            data,
-            pairs=pairs,
-            samples=samples,
-            radii=radius or None,
-            encoding=encoding,
-            max_unpacked_mib=max_unpacked_mib,
-            text_column=text_column,
-            prompt_column=prompt_column,
-            reply_column=reply_column,
-            conversation_column=conversation_column,
-            turn_separator=turn_separator,
-            split_sentences=split_sentences,
-            **chosen,
+            data, pairs=pairs, samples=samples, radii=radius or None, **chosen, **reading
         )
     if as_json:
         print_figures(figures, as_json)

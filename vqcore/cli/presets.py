@@ -1,43 +1,121 @@
-"""A flag for every field of a preset."""
+"""The flags that go to a model as keywords, and the `train` command that both models have."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import Field, fields
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import fields
+from functools import wraps
+from types import ModuleType
 from typing import Annotated, Any
 
 import typer
 
+from vqcore.cli.options import (
+    CheckpointSeconds,
+    Device,
+    DryRun,
+    Encoding,
+    Out,
+    Precision,
+    SplitSentences,
+    TextColumn,
+    check_json_has_dry_run,
+)
+from vqcore.cli.output import Json, print_report
+from vqcore.training.job import CHECKPOINT_SECONDS, DEFAULT_PRESET, Kind
+
 Command = Callable[..., None]
+Flags = dict[str, Any]  # an annotation for each keyword
 
 
-def with_preset_flags(presets: Mapping[str, Any]) -> Callable[[Command], Command]:
-    """Turn a command's `**overrides` into one option a field, each None unless it is given."""
+def _flag(kind: type, summary: str) -> Any:
+    return Annotated[kind | None, typer.Option(help=summary)]
+
+
+_READING_FLAGS: Flags = {
+    "encoding": Encoding,
+    "max_unpacked_mib": _flag(int, "Refuse archives and compressed files that unpack to more."),
+    "text_column": TextColumn,
+    "prompt_column": _flag(str, "A table's column of prompts."),
+    "reply_column": _flag(str, "A table's column of replies."),
+    "conversation_column": _flag(
+        str, "A table's column of message lists, or the one that names a row's conversation."
+    ),
+    "turn_separator": _flag(
+        str, "The mark between the turns of a conversation a line, such as __eou__ or tab."
+    ),
+    "split_sentences": SplitSentences,
+}
+
+
+def reading_flags(names: Iterable[str]) -> Flags:
+    return {name: _READING_FLAGS[name] for name in names}
+
+
+def preset_flags(presets: Mapping[str, Any]) -> Flags:
+    """One for every field, with its value in each preset."""
+    flags: Flags = {}
+    for item in fields(next(iter(presets.values()))):
+        values = [str(getattr(preset, item.name)) for preset in presets.values()]
+        shown = values[0] if len(set(values)) == 1 else " / ".join(values)
+        choices = ", ".join(item.metadata["choices"])
+        option = typer.Option(
+            help=f"{item.metadata['help']} {choices and f'One of {choices}. '}({shown})",
+            show_default=False,
+            rich_help_panel=f"Preset fields ({' / '.join(presets)})",
+        )
+        flags[item.name] = Annotated[type(item.default) | None, option]
+    return flags
+
+
+def with_flags(flags: Flags) -> Callable[[Command], Command]:
+    """Adds `flags` to a command, whose `**options` then holds those that the user gave."""
 
     def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_given(**values: Any) -> None:
+            command(**{k: v for k, v in values.items() if v is not None or k not in flags})
+
         signature = inspect.signature(command)
-        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        added = [_option(item, presets) for item in fields(next(iter(presets.values())))]
-        command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-        command.__annotations__ = {p.name: p.annotation for p in own + added}
-        return command
+        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        parameters += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=flag)
+            for name, flag in flags.items()
+        ]
+        with_given.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        with_given.__annotations__ = {p.name: p.annotation for p in parameters}
+        return with_given
 
     return decorate
 
 
-def given(overrides: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in overrides.items() if value is not None}
+def train_command(model: ModuleType, kind: Kind, data_help: str) -> Command:
+    preset_help = f"One of {', '.join(kind.presets)}; {DEFAULT_PRESET} if left out of a new run."
 
+    @with_flags(reading_flags(kind.reading) | preset_flags(kind.presets))
+    def train(
+        data: Annotated[str, typer.Option(help=data_help)],
+        out: Out = None,
+        preset: Annotated[str | None, typer.Option(help=preset_help)] = None,
+        device: Device = "auto",
+        precision: Precision = "auto",
+        checkpoint_seconds: CheckpointSeconds = CHECKPOINT_SECONDS,
+        dry_run: DryRun = False,
+        as_json: Json = False,
+        **options: Any,
+    ) -> None:
+        """Train a model, or resume the run in --out with its own settings."""
+        check_json_has_dry_run(as_json, dry_run)
+        result = model.train(
+            data,
+            out,
+            preset=preset,
+            dry_run=dry_run,
+            device=device,
+            precision=precision,
+            checkpoint_seconds=checkpoint_seconds,
+            **options,
+        )
+        if dry_run:
+            print_report(result, as_json)
 
-def _option(item: Field, presets: Mapping[str, Any]) -> inspect.Parameter:
-    values = [str(getattr(preset, item.name)) for preset in presets.values()]
-    shown = values[0] if len(set(values)) == 1 else " / ".join(values)
-    choices = ", ".join(item.metadata["choices"])
-    option = typer.Option(
-        help=f"{item.metadata['help']} {choices and f'One of {choices}. '}({shown})",
-        show_default=False,
-        rich_help_panel=f"Preset fields ({' / '.join(presets)})",
-    )
-    annotation: Any = Annotated[type(item.default) | None, option]
-    return inspect.Parameter(
-        item.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+    return train

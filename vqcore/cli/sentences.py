@@ -1,77 +1,26 @@
 """`vqcore sentences ...`"""
 
 import re
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from vqcore import sentences
-from vqcore.cli.options import (
-    CheckpointSeconds,
-    Device,
-    DryRun,
-    Encoding,
-    Input,
-    Out,
-    Precision,
-    Run,
-    Split,
-    SplitSentences,
-    TextColumn,
-    check_json_has_dry_run,
-    read_input,
-)
-from vqcore.cli.output import Json, print_figures, print_lines, print_report
-from vqcore.cli.presets import given, with_preset_flags
+from vqcore.cli.options import Device, Encoding, Input, Run, Split, read_input
+from vqcore.cli.output import Json, print_figures, print_lines
+from vqcore.cli.presets import reading_flags, train_command, with_flags
 from vqcore.errors import UserError
-from vqcore.sentences.presets import PRESETS
+from vqcore.sentences.run import KIND
+
+_DATA_HELP = "ptb, or a file, folder or archive: text, tables or subtitles."
 
 app = typer.Typer(help="Train and use a VQ-VAE of sentences.", no_args_is_help=True)
-
-
-@app.command()
-@with_preset_flags(PRESETS)
-def train(
-    data: Annotated[
-        str, typer.Option(help="ptb, or a file, folder or archive: text, tables or subtitles.")
-    ],
-    out: Out = None,
-    preset: Annotated[str, typer.Option(help=f"One of {', '.join(PRESETS)}.")] = "small",
-    encoding: Encoding = "utf-8",
-    device: Device = "auto",
-    precision: Precision = "auto",
-    checkpoint_seconds: CheckpointSeconds = 60.0,
-    text_column: TextColumn = None,
-    split_sentences: SplitSentences = False,
-    dry_run: DryRun = False,
-    as_json: Json = False,
-    **overrides: Any,
-) -> None:
-    """Train a model. The same command resumes an interrupted run."""
-    check_json_has_dry_run(as_json, dry_run)
-    start: Callable[..., Any] = partial(
-        sentences.train,
-        data,
-        out,
-        preset=preset,
-        encoding=encoding,
-        text_column=text_column,
-        split_sentences=split_sentences,
-        device=device,
-        precision=precision,
-        checkpoint_seconds=checkpoint_seconds,
-        **given(overrides),
-    )
-    if dry_run:
-        print_report(start(dry_run=True), as_json)
-    else:
-        start()
+app.command()(train_command(sentences, KIND, _DATA_HELP))
 
 
 @app.command("eval")
+@with_flags(reading_flags(KIND.reading))
 def evaluate(
     run: Run,
     data: Annotated[str | None, typer.Option(help="Text to use instead of the run's own.")] = None,
@@ -80,20 +29,11 @@ def evaluate(
         int, typer.Option(help="More code sequences for each sentence, for tighter bounds.")
     ] = 0,
     as_json: Json = False,
-    encoding: Encoding = "utf-8",
     device: Device = "auto",
-    text_column: TextColumn = None,
-    split_sentences: SplitSentences = False,
+    **reading: Any,
 ) -> None:
     """Show perplexities, the likelihood bound and code usage on held-out text."""
-    figures = _load(run, device).evaluate(
-        data,
-        split=split,
-        encoding=encoding,
-        samples=samples,
-        text_column=text_column,
-        split_sentences=split_sentences,
-    )
+    figures = _load(run, device).evaluate(data, split=split, samples=samples, **reading)
     print_figures(figures, as_json)
 
 

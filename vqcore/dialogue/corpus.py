@@ -16,10 +16,10 @@ from vqcore.text.report import Report, example_places, make_report
 from vqcore.text.splits import PARTS
 from vqcore.text.vocabulary import EOS, UNK, Vocabulary
 from vqcore.training.folder import RunFolder
+from vqcore.training.runs import VOCABULARY_FILE
 
 log = logging.getLogger(__name__)
 
-VOCABULARY_FILE = "vocabulary.txt"
 HELD_OUT_FILES = {"valid": "valid.tsv", "test": "test.tsv"}
 # In the run folder until training ends.
 TRAINING_FILES = _IDS, _COUNTS, _PAIRS = "ids.bin", "counts.bin", "pairs.bin"

@@ -3,7 +3,8 @@
 import logging
 import secrets
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,50 +12,55 @@ import numpy as np
 import torch
 
 from vqcore.dialogue import ratings
-from vqcore.dialogue.corpus import HELD_OUT_FILES, VOCABULARY_FILE, encode_pairs, read_held_out
+from vqcore.dialogue.corpus import HELD_OUT_FILES, encode_pairs, read_held_out
 from vqcore.dialogue.decoding import Decoding, generate
 from vqcore.dialogue.evaluation import Evaluator
 from vqcore.dialogue.model import Models
-from vqcore.dialogue.settings import Settings
+from vqcore.dialogue.settings import PRESETS, Settings
 from vqcore.errors import UserError, option
 from vqcore.ops.arguments import any_integer_argument
-from vqcore.progress import Progress
 from vqcore.text.batching import Sequences
-from vqcore.text.choices import NO_CHOICES, Choices
-from vqcore.text.conversations import MAX_UNPACKED_MIB, open_dataset
+from vqcore.text.choices import Choices
+from vqcore.text.conversations import MAX_UNPACKED_MIB, Dataset, open_dataset
 from vqcore.text.readers import Data, label_of
 from vqcore.text.splits import missing_part
 from vqcore.text.tokenizer import split_tokenized
 from vqcore.text.utterances import detokenize, split_utterance
-from vqcore.text.vocabulary import Vocabulary
-from vqcore.training.device import pick_device
-from vqcore.training.folder import RunFolder
+from vqcore.training.job import Kind
+from vqcore.training.runs import TrainedRun
 from vqcore.training.settings import check_choice
 
 log = logging.getLogger(__name__)
 
-KIND = "dialogue"
+_READING = ("encoding", "max_unpacked_mib", *(item.name for item in fields(Choices)))
+KIND = Kind("dialogue", PRESETS, "demo", _READING)
 _MAX_SAMPLES = 10_000
 
 
 def load(path: str | Path, *, device: str = "auto", progress: bool = False) -> "DialogueRun":
     """Open a finished run folder. With `progress`, long calls show a bar on standard error."""
-    return DialogueRun(RunFolder(path), pick_device(device), Progress(progress))
+    return DialogueRun(path, device, progress)
 
 
-class DialogueRun:
+def open_data(data: Data, reading: dict[str, Any]) -> AbstractContextManager[Dataset]:
+    return open_dataset(data, *_split_reading(**reading))
+
+
+def _split_reading(
+    encoding: str = "utf-8", max_unpacked_mib: int = MAX_UNPACKED_MIB, **choices: Any
+) -> tuple[str, int, Choices]:
+    return encoding, max_unpacked_mib, Choices(**choices)
+
+
+class DialogueRun(TrainedRun):
     """What `load` and `train` return. Calling it is calling `reply`."""
 
-    def __init__(self, folder: RunFolder, device: torch.device, progress: Progress) -> None:
-        self._folder, self._progress = folder, progress
-        self._config = folder.read_config(KIND, Settings)
-        self._settings: Settings = self._config.settings
-        folder.check_finished()
-        self._vocabulary = Vocabulary(folder.read_lines(VOCABULARY_FILE, self._config))
-        with torch.random.fork_rng([]):
-            self._models = Models(self._settings, torch.ones(len(self._vocabulary)))
-        folder.load_weights(self._models)
-        self._models.to(device).eval()
+    _kind = KIND
+    _settings: Settings
+    _model: Models
+
+    def _new_model(self) -> Models:
+        return Models(self._settings, torch.ones(len(self._vocabulary)))
 
     def reply(self, prompts: Iterable[str], **options: Any) -> list[str]:
         """One reply to each prompt. The options are those of `replies`."""
@@ -77,11 +83,11 @@ class DialogueRun:
         such as "lv+mmi". `options` are radius, beam_size, temperature, mmi_weight and mmi_words.
         """
         if decoder is None:
-            decoder = "lv" if self._models.lv else "mle"
+            decoder = "lv" if self._model.lv else "mle"
         how = Decoding(decoder, **options)
         ids = Sequences.from_lists(self._encode(prompts))
         seed = secrets.randbits(64) if seed is None else any_integer_argument(seed, "seed")
-        groups = generate(self._models, ids, how, count, seed, self._progress)
+        groups = generate(self._model, ids, how, count, seed, self._progress)
         return [[self._text(reply) for reply in group] for group in groups]
 
     def evaluate(
@@ -94,19 +100,13 @@ class DialogueRun:
         prompts: int | Iterable[str] = 1000,
         radii: Sequence[float] | None = None,
         seed: int = 0,
-        encoding: str = "utf-8",
-        max_unpacked_mib: int = MAX_UNPACKED_MIB,
-        text_column: str | int | None = None,
-        prompt_column: str | int | None = None,
-        reply_column: str | int | None = None,
-        conversation_column: str | int | None = None,
-        turn_separator: str | None = None,
-        split_sentences: bool = False,
+        **reading: Any,
     ) -> dict[str, Any]:
         """Figures for the run's held-out `split`, or for `data`: its `split`, if it comes split.
 
         Likelihoods are for up to `pairs` pairs, with `samples` draws of z. Replies are to up to
-        `prompts` of their prompts, or to a list of your own.
+        `prompts` of their prompts, or to a list of your own. `reading` says how to read `data`,
+        as in `train`.
         """
         _check_counts(pairs=pairs, samples=samples)
         if samples > _MAX_SAMPLES:
@@ -114,15 +114,7 @@ class DialogueRun:
         for radius in radii or ():
             Decoding(radius=radius)  # refuses a bad one before the long work
         evaluator = self._evaluator(seed)
-        choices = Choices(
-            text_column,
-            prompt_column,
-            reply_column,
-            conversation_column,
-            turn_separator,
-            split_sentences,
-        )
-        lines = self._held_out(split, evaluator.seed, data, encoding, max_unpacked_mib, choices)
+        lines = self._held_out(split, evaluator.seed, data, KIND.reading_options(reading))
         if not isinstance(prompts, Iterable):
             _check_counts(prompts=prompts)
             asked, answers = self._sides(lines[:prompts])
@@ -132,7 +124,7 @@ class DialogueRun:
         held_out = encode_pairs(lines[:pairs], self._vocabulary)
         return {
             **evaluator.likelihoods(held_out, samples),
-            "judge_accuracy": evaluator.relevance(self._models.judge, *self._sides(lines[:pairs])),
+            "judge_accuracy": evaluator.relevance(self._model.judge, *self._sides(lines[:pairs])),
             "prompts": len(asked),
             "decoders": evaluator.decoders(asked),
             "reference": reference,
@@ -154,7 +146,8 @@ class DialogueRun:
         evaluator = self._evaluator(seed)
         if not isinstance(prompts, Iterable):
             _check_counts(prompts=prompts)
-            held_out = (line.split("\t")[0] for line in self._held_out(split, evaluator.seed))
+            lines = self._held_out(split, evaluator.seed, None, {})
+            held_out = (line.split("\t")[0] for line in lines)
             prompts = [detokenize(text.split()) for text in list(dict.fromkeys(held_out))[:prompts]]
         texts = _spoken(prompts)
         asked, items, figures = self._encode(texts), [], {}
@@ -168,25 +161,19 @@ class DialogueRun:
         return ratings.key_of(Path(path))
 
     def _evaluator(self, seed: int) -> Evaluator:
-        return Evaluator(self._models, any_integer_argument(seed, "seed") % 2**63, self._progress)
+        return Evaluator(self._model, any_integer_argument(seed, "seed") % 2**63, self._progress)
 
     def _held_out(
-        self,
-        split: str,
-        seed: int,
-        data: Data | None = None,
-        encoding: str = "utf-8",
-        max_unpacked_mib: int = MAX_UNPACKED_MIB,
-        choices: Choices = NO_CHOICES,
+        self, split: str, seed: int, data: Data | None, reading: dict[str, Any]
     ) -> list[str]:
         """Pairs as tokens with a tab between, shuffled."""
         check_choice("split", split, tuple(HELD_OUT_FILES))
         rng = np.random.default_rng(seed)
         if data is None:
-            choices.refuse(f"goes with {option('data')}")
-            lines = self._folder.read_lines(HELD_OUT_FILES[split], self._config)
+            _split_reading(**reading)[-1].refuse(f"goes with {option('data')}")
+            lines = self._lines(HELD_OUT_FILES[split])
         else:
-            with open_dataset(data, encoding, max_unpacked_mib, choices) as dataset:
+            with open_data(data, reading) as dataset:
                 files = [file for file in dataset.files if file.part in (split, "all")]
                 if not files:
                     raise missing_part(label_of(data), split)

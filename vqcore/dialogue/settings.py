@@ -1,10 +1,9 @@
 """The settings of the dialogue models, and the presets."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from vqcore.errors import UserError, option
-from vqcore.training.settings import check_choice, check_fields, setting
+from vqcore.training.settings import check_fields, setting
 
 MODELS = ("lv", "mle", "lm")
 
@@ -13,25 +12,26 @@ MODELS = ("lv", "mle", "lm")
 class Settings:
     """Every field is a flag of `vqcore dialogue train`, and is stored in the run.
 
-    A stored run lacks the fields added after it, so a new field's default must mean "as before".
+    The defaults are the preset `small`. A new field needs a value for the runs stored before it,
+    which `training/migration.py` gives.
     """
 
     model: str = setting("all", "all, or some of lv, mle and lm (for mmi) with commas between.")
     embedding_size: int = setting(128, "Width of a word's vector.", low=1, high=8192)
-    encoder_size: int = setting(128, "Width of each direction of an encoder.", low=1, high=8192)
-    hidden_size: int = setting(240, "Width of an encoded sentence.", low=1, high=8192)
+    encoder_size: int = setting(64, "Width of each direction of an encoder.", low=1, high=8192)
+    hidden_size: int = setting(176, "Width of an encoded sentence.", low=1, high=8192)
     latent_size: int = setting(16, "Size of z. Decoders are hidden + latent wide.", low=1, high=999)
     classes: str = setting("frequency", "The softmax's word classes.", ("frequency", "random"))
     tie_embeddings: bool = setting(True, "Use the softmax's word vectors as the embeddings.")
     feed_context: bool = setting(True, "Add the decoder's first state to each of its inputs.")
-    attention: bool = setting(False, "Let a decoder look at the prompt's words, and copy them.")
-    judge: bool = setting(False, "Also train a network that judges if a reply fits its prompt.")
+    attention: bool = setting(True, "Let a decoder look at the prompt's words, and copy them.")
+    judge: bool = setting(True, "Also train a network that judges if a reply fits its prompt.")
     word_dropout: float = setting(0.0, "Share of words hidden from the decoder.", high=1)
     kl_annealing: float = setting(0.2, "Share of training in which KL's weight rises.", high=1)
     free_bits: float = setting(4.5, "Nats of KL a reply that cost nothing.")
 
     epochs: int = setting(6, "Epochs of each model.", low=1)
-    max_pairs: int = setting(200_000, "An epoch draws this many pairs at random; 0 takes all.")
+    max_pairs: int = setting(300_000, "An epoch draws this many pairs at random; 0 takes all.")
     min_batches: int = setting(40, "An epoch repeats a small corpus to give this many batches.")
     patience: int = setting(0, "End a model after this many epochs with no gain; 0 never does.")
     batch_size: int = setting(128, "Pairs in a batch.", low=1)
@@ -59,8 +59,14 @@ class Settings:
         return [name for name in MODELS if self.model == "all" or name in self.model.split(",")]
 
 
+# The paper's networks.
+_CLASSIC = Settings(
+    encoder_size=128, hidden_size=240, attention=False, judge=False, max_pairs=200_000
+)
+
 PRESETS = {
-    "quick": Settings(
+    "quick": replace(
+        _CLASSIC,
         embedding_size=64,
         encoder_size=64,
         hidden_size=112,
@@ -71,11 +77,10 @@ PRESETS = {
         learning_rate=6e-3,
         vocabulary_size=4000,
     ),
-    "small": Settings(
-        encoder_size=64, hidden_size=176, attention=True, judge=True, max_pairs=300_000
-    ),
-    "classic": Settings(),
-    "paper": Settings(
+    "small": Settings(),
+    "classic": _CLASSIC,
+    "paper": replace(
+        _CLASSIC,
         embedding_size=512,
         encoder_size=512,
         hidden_size=512,
@@ -95,14 +100,3 @@ PRESETS = {
         vocabulary_size=30_000,
     ),
 }
-
-
-def choose_settings(preset: str, overrides: dict[str, Any], stored: Settings | None) -> Settings:
-    """`stored` are the settings of the run that the folder holds, if it holds one.
-
-    In vqcore 0.1, `small` was `classic`. It still is for a run that began so.
-    """
-    check_choice("preset", preset, tuple(PRESETS))
-    if preset == "small" and replace(PRESETS["classic"], **overrides) == stored:
-        preset = "classic"
-    return replace(PRESETS[preset], **overrides)

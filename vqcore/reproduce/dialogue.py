@@ -6,9 +6,11 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from vqcore import dialogue
-from vqcore.errors import UserError, naming_file, option
-from vqcore.reproduce.tables import Cell, beside, table
+from vqcore.errors import UserError, option
+from vqcore.reproduce import PRESET_NAMES
+from vqcore.reproduce.tables import Cell, beside, table, write_files
 from vqcore.training.plots import png
+from vqcore.training.settings import check_choice
 
 _PROMPTS = 200
 _KEYS = ("zipf", "nll", "unique_percent")
@@ -28,13 +30,12 @@ _TABLE4 = {
 _PAPERS_PRIOR_RADIUS = 8  # the root of its z's size
 
 
-def reproduce(
-    data: str, out: Path, preset: str, device: str, encoding: str, overrides: dict[str, Any]
-) -> str:
+def reproduce(data: str, out: Path, preset: str, device: str, options: dict[str, Any]) -> str:
     """Trains in `out`/run unless that is done. Returns the report."""
-    if overrides.get("model", "all") != "all":
+    check_choice("preset", preset, PRESET_NAMES)
+    if options.get("model", "all") != "all":
         raise UserError(f"the tables need {option('model', 'all')}")
-    dialogue.train(data, out / "run", preset=preset, device=device, encoding=encoding, **overrides)
+    dialogue.train(data, out / "run", preset=preset, device=device, **options)
     figures = dialogue.load(out / "run", device=device, progress=True).evaluate(prompts=_PROMPTS)
 
     decoders = [_row(name, figures["decoders"][name], papers) for name, papers in _TABLE2.items()]
@@ -45,10 +46,7 @@ def reproduce(
     header = "Zipf", "NLL", "Unique %", "Relevance"
     report = table("Table 2, with the paper's figures in brackets", ("Decoder", *header), decoders)
     report += table("Table 4, likewise", ("Radius of z", *header), shells) + "![](shells.png)\n"
-    files = {"shells.png": png(_shells(figures["shells"])), "report.md": report.encode()}
-    for name, content in files.items():
-        with naming_file(out / name):
-            (out / name).write_bytes(content)
+    write_files(out, report, {"shells.png": png(_shells(figures["shells"]))})
     return report
 
 

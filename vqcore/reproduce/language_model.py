@@ -2,47 +2,39 @@
 
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vqcore.sentences import run
 from vqcore.sentences.model import inference_batches, new_generator, total
 from vqcore.sentences.networks import Generator
-from vqcore.sentences.run import TEST_FILE, VOCABULARY_FILE
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.stages import Pretraining, Workspace
-from vqcore.sentences.trainer import Job, train_in
 from vqcore.text.batching import Sequences
-from vqcore.text.vocabulary import Vocabulary
-from vqcore.training.folder import RunFolder
 from vqcore.training.loop import Trainer
 from vqcore.training.precision import evaluating
+from vqcore.training.runs import TrainedRun
 
-KIND = "language model"
-
-
-def train_language_model(out: Path, job: Job) -> None:
-    # With no codes, nothing has paid for the length.
-    train_in(out, replace(job, settings=replace(job.settings, use_length=False)), _fit, KIND)
+KIND = replace(run.KIND, name="language model")
 
 
-@evaluating()
-def evaluate_language_model(path: Path, device: torch.device) -> dict[str, float]:
-    folder = RunFolder(path)
-    config = folder.read_config(KIND, Settings)
-    vocabulary = Vocabulary(folder.read_lines(VOCABULARY_FILE, config))
-    generator = new_generator(config.settings, len(vocabulary))
-    folder.load_weights(generator)
-    generator.to(device).eval()
-    lines = folder.read_lines(TEST_FILE, config)
-    ids = Sequences.from_lists(vocabulary.encode(line.split()) for line in lines)
-    nats = total(
-        language_model_nats(generator, config.settings, *ids.padded(rows, device))
-        for rows in inference_batches(ids)
-    )
-    return {"nats": nats / len(ids), "ppl": math.exp(nats / len(ids.values))}
+class LanguageModelRun(TrainedRun):
+    _kind = KIND
+
+    def _new_model(self) -> Generator:
+        return new_generator(self._settings, len(self._vocabulary))
+
+    @evaluating()
+    def evaluate(self) -> dict[str, float]:
+        lines, device = self._lines(run.HELD_OUT_FILES["test"]), self._model.softmax.weight.device
+        ids = Sequences.from_lists(self._vocabulary.encode(line.split()) for line in lines)
+        nats = total(
+            language_model_nats(self._model, self._settings, *ids.padded(rows, device))
+            for rows in inference_batches(ids)
+        )
+        return {"nats": nats / len(ids), "ppl": math.exp(nats / len(ids.values))}
 
 
 def language_model_nats(
@@ -64,7 +56,7 @@ class _LanguageModelling(Pretraining):
         return language_model_nats(self.model.generator, self.settings, *batch)
 
 
-def _fit(workspace: Workspace, trainer: Trainer) -> None:
+def fit(workspace: Workspace, trainer: Trainer) -> None:
     settings = workspace.model.settings
     epochs = settings.pretrain_epochs + settings.epochs + settings.frozen_epochs
     if settings.prior == "words":  # the generator learns in the prior's epochs too

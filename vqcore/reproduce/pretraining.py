@@ -4,46 +4,46 @@ import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
+from vqcore.sentences.run import KIND
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.stages import Pretraining, Workspace
-from vqcore.sentences.trainer import Job, fit, train_in
-from vqcore.training.folder import METRICS, RunFolder
+from vqcore.sentences.trainer import fit, train_in
+from vqcore.training.folder import CONFIG, METRICS, RunFolder
+from vqcore.training.job import Job
 from vqcore.training.loop import Record, Trainer
 
-_READ_ONLY_LATER = (
-    "method",
-    "codebook_size",
-    "slices",
-    "commitment_weight",
-    "ema_decay",
-    "rate",
-    "seeding_rounds",
-    "oversampling",
-    "lloyd_iterations",
-    "epochs",
-    "frozen_epochs",
-    "prior_epochs",
-)
+_KIND = replace(KIND, name="pretraining")
+# What only later stages read, with values that any corpus can take.
+_NEUTRAL: dict[str, Any] = {
+    "method": "kmeans",
+    "codebook_size": 2,
+    "slices": 0,
+    "commitment_weight": 0.0,
+    "ema_decay": 0.0,
+    "rate": 1.0,
+    "seeding_rounds": 1,
+    "oversampling": 1.0,
+    "lloyd_iterations": 1,
+    "epochs": 1,
+    "frozen_epochs": 0,
+    "prior_epochs": 1,
+}
 
 
-def train_with_shared_pretraining(out: Path, job: Job, store: Path) -> None:
+def train_with_shared_pretraining(out: RunFolder, job: Job, store: Path) -> None:
     """Gives the weights of `sentences.train`, but pretrains only if `store` lacks the result."""
     settings = job.settings
     # With fewer later epochs, the learning rate would start to fall within the pretraining.
     if not 0 < settings.pretrain_epochs <= settings.epochs + settings.frozen_epochs:
         return train_in(out, job, fit)
 
-    # The smallest codebook, which any corpus can fill.
-    neutral = Settings(codebook_size=2)
-    shared = replace(settings, **{name: getattr(neutral, name) for name in _READ_ONLY_LATER})
-    name = hashlib.sha256(json.dumps(_changed(shared)).encode()).hexdigest()[:8]
-    folder = RunFolder(store / name)
-
     def fit_from_shared(workspace: Workspace, trainer: Trainer) -> None:
-        train_in(folder.path, replace(job, settings=shared), _pretrain, kind="pretraining")
+        folder, shared = _find(store, replace(settings, **_NEUTRAL))
+        train_in(folder, replace(job, kind=_KIND, settings=shared), _pretrain)
         folder.load_weights(_autoencoder(workspace))
         fit(workspace, trainer, read_records(folder))
 
@@ -55,9 +55,14 @@ def read_records(folder: RunFolder) -> list[Record]:
         return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def _changed(settings: Settings) -> list[tuple[str, object]]:
-    """Without the defaults, so that a field added later renames no folder."""
-    return sorted(vars(settings).items() - vars(Settings()).items())
+def _find(store: Path, wanted: Settings) -> tuple[RunFolder, Settings]:
+    """The folder whose config.json says that it is this pretraining, or else a new one."""
+    for config in sorted(store.glob(f"*/{CONFIG}")):
+        folder = RunFolder(config.parent)
+        settings = folder.read_config(_KIND.name, Settings).settings
+        if replace(settings, **_NEUTRAL) == wanted:
+            return folder, settings
+    return RunFolder(store / hashlib.sha256(repr(wanted).encode()).hexdigest()[:8]), wanted
 
 
 def _autoencoder(workspace: Workspace) -> nn.Module:

@@ -4,14 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from vqcore.sentences import presets
-
-# Those with the paper's encoder and prior.
-PRESETS = {
-    "quick": presets.PRESETS["quick"],
-    "small": presets.PRESETS["classic"],
-    "paper": presets.PRESETS["paper"],
-}
 METHODS = ("vq", "dvq-ema", "kmeans")
 SMALL_CODEBOOKS = (16, 36, 64)
 LANGUAGE_MODEL = "language-model"
@@ -39,7 +31,8 @@ def experiments(preset: str) -> Iterator[Experiment]:
 
     yield Experiment("kmeans", "bounds", {}, _SAMPLES)
     yield Experiment("stochastic", "bounds", {"method": "stochastic"}, _SAMPLES)
-    yield Experiment(LANGUAGE_MODEL, "bounds", {})
+    # With no codes, nothing has paid for the length.
+    yield Experiment(LANGUAGE_MODEL, "bounds", {"use_length": False})
 
     for part, sizes, budget in (
         ("figure1", SMALL_CODEBOOKS, {"epochs": 4, "max_sentences": 6000}),

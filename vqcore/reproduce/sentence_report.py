@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from vqcore.errors import naming_file
 from vqcore.reproduce.sentence_figures import Results, draw_figures
 from vqcore.reproduce.sentence_plan import LANGUAGE_MODEL, METHODS, SMALL_CODEBOOKS
-from vqcore.reproduce.tables import Cell, beside, table
+from vqcore.reproduce.tables import Cell, beside, table, write_files
 
 _TABLE1_KEYS = ("reconstruction_ppl", "prior_ppl", "paper_ppl")
 _TABLE1 = {"vq": (63.9, 18.7, 276.3), "dvq-ema": (38.8, 21.2, 178.4), "kmeans": (20.0, 72.1, 169.7)}
@@ -15,9 +14,7 @@ def write_report(results: Results, out: Path) -> str:
     figures = draw_figures(results)
     sections = _table1(results), _compression(results), _codebooks(results), _bounds(results)
     report = "".join(sections) + "".join(f"![]({name})\n" for name in figures)
-    for name, content in (figures | {"report.md": report.encode()}).items():
-        with naming_file(out / name):
-            (out / name).write_bytes(content)
+    write_files(out, report, figures)
     return report
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -11,20 +11,19 @@ import numpy as np
 
 from vqcore import sentences
 from vqcore.errors import UserError, option
-from vqcore.progress import Progress
-from vqcore.reproduce.language_model import evaluate_language_model, train_language_model
+from vqcore.reproduce import PRESET_NAMES, language_model
 from vqcore.reproduce.pretraining import read_records, train_with_shared_pretraining
-from vqcore.reproduce.sentence_plan import LANGUAGE_MODEL, PRESETS, Experiment, experiments
+from vqcore.reproduce.sentence_plan import LANGUAGE_MODEL, Experiment, experiments
 from vqcore.reproduce.sentence_report import write_report
-from vqcore.sentences.run import TEST_FILE
-from vqcore.sentences.trainer import Job
-from vqcore.text import first_rules
-from vqcore.training.folder import CONFIG, RunFolder
-from vqcore.training.loop import LoopOptions
+from vqcore.sentences.presets import PRESETS
+from vqcore.sentences.run import HELD_OUT_FILES, KIND
+from vqcore.sentences.settings import Settings
+from vqcore.sentences.trainer import train_in
+from vqcore.training.folder import RunFolder
+from vqcore.training.job import Job, Kind, plan_job
 from vqcore.training.settings import check_choice
 
 _RESULT = "result.json"
-_CHECKPOINT_SECONDS = 60.0
 _SET_BY_THE_PLAN = ("method", "codebook_size", "compression", "slices")
 
 
@@ -32,7 +31,7 @@ def reproduce(
     data: str, out: Path, preset: str, only: Sequence[str], device: str, overrides: dict[str, Any]
 ) -> str:
     """Runs what `out` lacks of the parts or runs in `only`, or of all. Returns the report."""
-    check_choice("preset", preset, tuple(PRESETS))
+    check_choice("preset", preset, PRESET_NAMES)
     plan = list(experiments(preset))
     known = tuple(dict.fromkeys([e.part for e in plan] + [e.name for e in plan]))
     for name in only:
@@ -42,41 +41,57 @@ def reproduce(
             raise UserError(f"each experiment has its own {option(name)}")
 
     chosen = [e for e in plan if not only or {e.part, e.name} & set(only)]
-    # All settings first, so that a bad one does not show only after hours.
-    settings = [replace(PRESETS[preset], **overrides | e.overrides) for e in chosen]
-    progress = Progress()
-    # The runs share their pretraining, so all must read the data as the first one did.
-    by_first_rules = any(map(first_rules.made_run, out.rglob(CONFIG)))
-    for number, (experiment, own) in enumerate(zip(chosen, settings, strict=True), 1):
-        progress.say(f"\n{experiment.name} ({number} of {len(chosen)})")
-        options = LoopOptions.choose(own, device, "auto", _CHECKPOINT_SECONDS)
-        if options.ranks.size > 1:
+    shared = _settings_so_far(plan, out, preset) | overrides
+    # All are planned first, so that a bad setting does not show only after hours.
+    jobs = [
+        plan_job(_kind(e), data, RunFolder(out / e.name), preset, shared | e.overrides, device)
+        for e in chosen
+    ]
+    for number, (experiment, job) in enumerate(zip(chosen, jobs, strict=True), 1):
+        if job.options.ranks.size > 1:
             raise UserError(
                 f"start this without torchrun; {option('only')} spreads it over processes"
             )
-        job = Job(data, "utf-8", own, options, progress, by_first_rules=by_first_rules)
+        job.progress.say(f"\n{experiment.name} ({number} of {len(chosen)})")
         _run(experiment, out, job)
 
     folders = {e.name: RunFolder(out / e.name) for e in plan if (out / e.name / _RESULT).exists()}
     return write_report({name: _read_result(folder) for name, folder in folders.items()}, out)
 
 
+def _kind(experiment: Experiment) -> Kind:
+    kind = language_model.KIND if experiment.name == LANGUAGE_MODEL else KIND
+    return replace(kind, presets={name: PRESETS[name] for name in PRESET_NAMES})
+
+
+def _settings_so_far(plan: list[Experiment], out: Path, preset: str) -> dict[str, Any]:
+    """The runs of one table must agree, so those still to come follow those that have begun."""
+    settings: dict[str, Any] = {}
+    for experiment in plan:
+        stored = RunFolder(out / experiment.name).begun(_kind(experiment).name, Settings)
+        if stored and stored.preset == preset:
+            own = asdict(stored.settings)
+            settings |= {name: own[name] for name in own if name not in experiment.overrides}
+    return settings
+
+
 def _run(experiment: Experiment, out: Path, job: Job) -> None:
-    folder, device = RunFolder(out / experiment.name), job.options.device
+    folder, device = RunFolder(out / experiment.name), str(job.options.device)
     if experiment.name == LANGUAGE_MODEL:
-        train_language_model(folder.path, job)
+        train_in(folder, job, language_model.fit)
     else:
-        train_with_shared_pretraining(folder.path, job, out / "pretraining")
+        train_with_shared_pretraining(folder, job, out / "pretraining")
     if (folder.path / _RESULT).exists():
         return
 
     result: dict[str, Any] = {"records": read_records(folder)}
     if experiment.name == LANGUAGE_MODEL:
-        result |= evaluate_language_model(folder.path, device)
+        result |= language_model.LanguageModelRun(folder.path, device, True).evaluate()
     else:
-        run = sentences.load(folder.path, device=str(device), progress=True)
+        run = sentences.load(folder.path, device=device, progress=True)
         result |= run.evaluate(samples=experiment.samples)
-        codes = run.encode((folder.path / TEST_FILE).read_text(encoding="utf-8").splitlines())
+        test_file = folder.path / HELD_OUT_FILES["test"]
+        codes = run.encode(test_file.read_text(encoding="utf-8").splitlines())
         usage = np.bincount(list(chain.from_iterable(codes)), minlength=result["codebook_size"])
         result["usage"] = usage.tolist()
     folder.write(_RESULT, json.dumps(result).encode())

@@ -1,8 +1,17 @@
-"""Markdown tables."""
+"""A report and its Markdown tables."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from vqcore.errors import naming_file
 
 Cell = str | int | float | None
+
+
+def write_files(out: Path, report: str, figures: dict[str, bytes]) -> None:
+    for name, content in (figures | {"report.md": report.encode()}).items():
+        with naming_file(out / name):
+            (out / name).write_bytes(content)
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[Cell]]) -> str:

@@ -1,18 +1,23 @@
-"""The presets of the sentence model, and the settings that a command stands for."""
+"""The presets of the sentence model."""
 
-from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-from vqcore.errors import UserError
 from vqcore.sentences.settings import Settings
-from vqcore.training.settings import check_choice
 
-# The word encoder starts from the corpus's statistics, so it needs no pretraining.
-_BY_WORDS = Settings(encoder="word", word_dropout=0.0, pretrain_epochs=0, epochs=1, prior_epochs=1)
+# The paper's encoder and prior. Unlike the word encoder, that one needs pretraining.
+_CLASSIC = Settings(
+    encoder="sentence",
+    prior="codes",
+    word_dropout=0.1,
+    pretrain_epochs=1,
+    epochs=7,
+    frozen_epochs=2,
+    prior_epochs=10,
+)
 
 PRESETS = {
-    "quick": Settings(
+    "quick": replace(
+        _CLASSIC,
         latent_size=24,
         encoder_size=64,
         hidden_size=128,
@@ -25,10 +30,10 @@ PRESETS = {
         lloyd_iterations=20,
         max_sentences=20_000,
     ),
-    "small": replace(_BY_WORDS, prior="words", frozen_epochs=8),
-    "bound": replace(_BY_WORDS, prior="words", codebook_size=25, frozen_epochs=14, dropout=0.35),
-    "codec": replace(
-        _BY_WORDS,
+    "small": Settings(),
+    "bound": Settings(codebook_size=25, frozen_epochs=14, dropout=0.35),
+    "codec": Settings(
+        prior="codes",
         codebook_size=4096,
         compression=1,
         latent_size=32,
@@ -40,8 +45,9 @@ PRESETS = {
         learning_rate=5e-3,
         lloyd_iterations=10,
     ),
-    "classic": Settings(),
-    "paper": Settings(
+    "classic": _CLASSIC,
+    "paper": replace(
+        _CLASSIC,
         commitment_weight=0.2,
         seeding_rounds=8,
         oversampling=4.0,
@@ -62,19 +68,3 @@ PRESETS = {
         learning_rate=1e-3,
     ),
 }
-
-
-def choose_settings(preset: str, overrides: dict[str, Any], stored: Settings | None) -> Settings:
-    """`stored` are the settings of the run that the folder holds, if it holds one.
-
-    In vqcore 0.1, `small` was `classic`. It still is for a run that began so, and for overrides
-    that only `classic` can take, such as another method.
-    """
-    check_choice("preset", preset, tuple(PRESETS))
-    if preset != "small":
-        return replace(PRESETS[preset], **overrides)
-    classic = replace(PRESETS["classic"], **overrides)
-    if classic != stored:
-        with suppress(UserError):
-            return replace(PRESETS["small"], **overrides)
-    return classic

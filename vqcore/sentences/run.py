@@ -2,8 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,10 @@ import torch
 
 from vqcore.errors import UserError, option
 from vqcore.ops.arguments import any_integer_argument, real_argument
-from vqcore.progress import Progress
 from vqcore.sentences.bounds import MAX_SAMPLES
 from vqcore.sentences.evaluation import codec_figures, evaluate
 from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE
+from vqcore.sentences.presets import PRESETS
 from vqcore.sentences.settings import Settings
 from vqcore.text.batching import Sequences
 from vqcore.text.choices import Choices
@@ -22,39 +21,37 @@ from vqcore.text.corpus import read_parts, report_too_long, within_limit
 from vqcore.text.readers import Data, label_of
 from vqcore.text.splits import missing_part
 from vqcore.text.tokenizer import looks_tokenized, split_raw, split_to_match, split_tokenized
-from vqcore.text.vocabulary import Vocabulary
-from vqcore.training.device import pick_device
-from vqcore.training.folder import CONFIG, RunFolder
+from vqcore.training.job import Kind
 from vqcore.training.precision import evaluating
+from vqcore.training.runs import TrainedRun
 from vqcore.training.settings import check_choice
 
-KIND = "sentences"
-VOCABULARY_FILE, VALID_FILE, TEST_FILE = "vocabulary.txt", "valid.txt", "test.txt"
+KIND = Kind("sentences", PRESETS, "ptb", ("encoding", "text_column", "split_sentences"))
+HELD_OUT_FILES = {"valid": "valid.txt", "test": "test.txt"}
 
 
 def load(path: str | Path, *, device: str = "auto", progress: bool = False) -> "SentenceRun":
     """Open a finished run folder. With `progress`, long calls show a bar on standard error."""
-    return SentenceRun(RunFolder(path), pick_device(device), Progress(progress))
+    return SentenceRun(path, device, progress)
 
 
-class SentenceRun:
+class SentenceRun(TrainedRun):
     """What `load` and `train` return. Each list method gives one result for each input."""
 
-    def __init__(self, folder: RunFolder, device: torch.device, progress: Progress) -> None:
-        self._folder, self._progress = folder, progress
-        self._config = folder.read_config(KIND, Settings)
-        self._settings: Settings = self._config.settings
-        folder.check_finished()
-        self._vocabulary = Vocabulary(folder.read_lines(VOCABULARY_FILE, self._config))
-        with folder.reading(CONFIG), torch.random.fork_rng([]):
-            self._tokenized = self._config.data["tokenized"]
-            self._model = SentenceVQVAE(self._settings, len(self._vocabulary))
-        folder.load_weights(self._model)
-        self._model.to(device).eval()
-        self._split: Callable[[str], list[str]] = (
-            partial(split_to_match, known=self._vocabulary) if self._tokenized else split_raw
-        )
-        self._max_codes = math.ceil((self._settings.max_length + 1) / self._settings.compression)
+    _kind = KIND
+    _settings: Settings
+    _model: SentenceVQVAE
+
+    def _new_model(self) -> SentenceVQVAE:
+        self._tokenized = self._config.data["tokenized"]
+        return SentenceVQVAE(self._settings, len(self._vocabulary))
+
+    @property
+    def _max_codes(self) -> int:
+        return math.ceil((self._settings.max_length + 1) / self._settings.compression)
+
+    def _split(self, line: str) -> list[str]:
+        return split_to_match(line, self._vocabulary) if self._tokenized else split_raw(line)
 
     def encode(self, sentences: Iterable[str]) -> list[list[int]]:
         """Each sentence's codes. A blank one has none; one past the length limit is cut there."""
@@ -97,27 +94,21 @@ class SentenceRun:
         return self.decode(codes)
 
     def evaluate(
-        self,
-        data: Data | None = None,
-        *,
-        split: str = "test",
-        encoding: str = "utf-8",
-        samples: int = 0,
-        text_column: str | int | None = None,
-        split_sentences: bool = False,
+        self, data: Data | None = None, *, split: str = "test", samples: int = 0, **reading: Any
     ) -> dict[str, Any]:
         """Figures for the run's held-out `split`, or for `data`: its `split`, if it comes split.
 
         `samples` adds tighter bounds, from that many more code sequences for each sentence.
+        `reading` says how to read `data`, as in `train`.
         """
         if not 0 <= any_integer_argument(samples, "samples") <= MAX_SAMPLES:
             raise UserError(f"{option('samples')} must be from 0 to {MAX_SAMPLES}, got {samples}")
         check_choice("split", split, ("test", "valid"))
-        choices = Choices(text_column, split_sentences=split_sentences)
+        reading = KIND.reading_options(reading)
+        encoding, choices = reading.pop("encoding", "utf-8"), Choices(**reading)
         if data is None:
             choices.refuse(f"goes with {option('data')}")
-            name = TEST_FILE if split == "test" else VALID_FILE
-            lines = self._folder.read_lines(name, self._config)
+            lines = self._lines(HELD_OUT_FILES[split])
         else:
             lines = self._read(data, split, encoding, choices)
         texts = [line.split() for line in lines]

@@ -10,7 +10,8 @@ from vqcore.training.settings import check_fields, setting
 class Settings:
     """Every field is a flag of `vqcore sentences train`, and is stored in the run.
 
-    A stored run lacks the fields added after it, so a new field's default must mean "as before".
+    The defaults are the preset `small`. A new field needs a value for the runs stored before it,
+    which `training/migration.py` gives.
     """
 
     method: str = setting(
@@ -32,20 +33,20 @@ class Settings:
     )
     hidden_size: int = setting(256, "Width of the generator and the prior.", low=1, high=8192)
     kernel_size: int = setting(7, "Size of the convolutions: odd.", low=1, high=99)
-    encoder: str = setting("sentence", "What the encoder sees at once.", ("sentence", "word"))
-    prior: str = setting("codes", "What the prior sees of the past.", ("codes", "words"))
+    encoder: str = setting("word", "What the encoder sees at once.", ("sentence", "word"))
+    prior: str = setting("words", "What the prior sees of the past.", ("codes", "words"))
     softmax: str = setting(
         "adaptive", "The generator's output layer.", ("adaptive", "hierarchical", "full")
     )
     tie_embeddings: bool = setting(True, "Share the generator's input and output embeddings.")
     use_length: bool = setting(True, "Let the number of codes limit where a sentence ends.")
     dropout: float = setting(0.25, "Dropout around every LSTM.", below=1)
-    word_dropout: float = setting(0.1, "Share of words hidden from the generator.", high=1)
+    word_dropout: float = setting(0.0, "Share of words hidden from the generator.", high=1)
 
-    pretrain_epochs: int = setting(1, "Epochs as a continuous autoencoder.")
-    epochs: int = setting(7, "Epochs of quantized training.", low=1)
-    frozen_epochs: int = setting(2, "Further epochs of the generator on the final codes.")
-    prior_epochs: int = setting(10, "Epochs of the prior.", low=1)
+    pretrain_epochs: int = setting(0, "Epochs as a continuous autoencoder.")
+    epochs: int = setting(1, "Epochs of quantized training.", low=1)
+    frozen_epochs: int = setting(8, "Further epochs of the generator on the final codes.")
+    prior_epochs: int = setting(1, "Epochs of the prior.", low=1)
     patience: int = setting(3, "End a stage after this many epochs with no gain; 0 never does.")
     batch_size: int = setting(48, "Sentences in a batch.", low=1)
     learning_rate: float = setting(2e-3, "AdamW's peak learning rate.", above=0)
@@ -90,7 +91,8 @@ class Settings:
             if (root := round(size ** (1 / self.compression))) ** self.compression != size:
                 raise UserError(
                     f"{option('encoder', 'word')} needs a {option('codebook_size')} of "
-                    f"n ** {self.compression}, for n choices at each word; got {size}"
+                    f"n ** {self.compression}, for n choices at each word, such as "
+                    f"{max(2, root) ** self.compression}; got {size}"
                 )
             return self.compression, root
         if self.method != "dvq-ema":

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -12,23 +11,21 @@ import numpy as np
 import torch
 
 from vqcore.errors import UserError, option
-from vqcore.progress import Progress
 from vqcore.sentences.model import SentenceVQVAE
-from vqcore.sentences.presets import choose_settings
-from vqcore.sentences.run import KIND, TEST_FILE, VALID_FILE, VOCABULARY_FILE, SentenceRun, load
+from vqcore.sentences.run import HELD_OUT_FILES, KIND, SentenceRun, load
 from vqcore.sentences.settings import Settings
 from vqcore.sentences.stages import Workspace, build_stages
 from vqcore.sentences.word_encoder import WordEncoder
-from vqcore.text import first_rules
 from vqcore.text.batching import Sequences
-from vqcore.text.choices import NO_CHOICES, Choices
+from vqcore.text.choices import Choices
 from vqcore.text.corpus import Corpus, load_corpus
-from vqcore.text.readers import Data, is_path, label_of
+from vqcore.text.readers import Data
 from vqcore.text.report import Report, example_places, make_report, report_lines
 from vqcore.text.vocabulary import UNK, Vocabulary
-from vqcore.training.folder import CONFIG, RunConfig, RunFolder, checksum
-from vqcore.training.loop import LoopOptions, Record, Trainer
-from vqcore.training.runs import finish_run, train_once
+from vqcore.training.folder import RunFolder
+from vqcore.training.job import CHECKPOINT_SECONDS, Job, plan_job
+from vqcore.training.loop import Record, Trainer
+from vqcore.training.runs import VOCABULARY_FILE, finish_run, train_once
 
 log = logging.getLogger(__name__)
 
@@ -45,77 +42,46 @@ def train(
     data: Data,
     out: str | Path | None = None,
     *,
-    preset: str = "small",
-    encoding: str = "utf-8",
-    text_column: str | int | None = None,
-    split_sentences: bool = False,
+    preset: str | None = None,
     dry_run: bool = False,
     device: str = "auto",
     precision: str = "auto",
-    checkpoint_seconds: float = 60.0,
+    checkpoint_seconds: float = CHECKPOINT_SECONDS,
     progress: bool = True,
-    **overrides: Any,
+    **options: Any,
 ) -> SentenceRun | Report:
     """Train in the folder `out`, or resume there, and return the finished run.
 
     `data` is "ptb"; a file, folder or archive of text, tables or subtitles; or a list of strings.
     With `dry_run`, nothing is trained or written, and the result says what was read.
-    `overrides` set fields of the preset, such as `method="vq"` or `codebook_size=64`.
+    `options` say how to read it, such as `encoding` or `text_column`, or set fields of the preset,
+    such as `codebook_size=64`. The preset is "small" unless it is given, or the run has begun: that
+    goes on with its own settings.
     """
-    stored = None if dry_run else RunFolder.required(out).begun_with(KIND, Settings)
-    settings = choose_settings(preset, overrides, stored)
-    options = LoopOptions.choose(settings, device, precision, checkpoint_seconds)
-    display = Progress(progress and options.ranks.rank == 0)
-    choices = Choices(text_column, split_sentences=split_sentences)
-    job = Job(data, encoding, settings, options, display, choices)
-    if dry_run:
+    folder = None if dry_run and out is None else RunFolder.required(out)
+    job = plan_job(
+        KIND, data, folder, preset, options, device, precision, checkpoint_seconds, progress
+    )
+    if dry_run or folder is None:
         corpus, vocabulary = _read(job)
-        if shortage := _shortage_of_vectors(corpus, settings):
+        if shortage := _shortage_of_vectors(corpus, job.settings):
             log.warning("training would stop: %s", shortage)
         return _report(corpus, vocabulary)
-    folder = RunFolder.required(out)
-    train_in(folder.path, job, fit)
+    train_in(folder, job, fit)
     return load(folder.path, device=device)
 
 
-@dataclass(frozen=True)
-class Job:
-    data: Data
-    encoding: str
-    settings: Settings
-    options: LoopOptions
-    progress: Progress
-    choices: Choices = NO_CHOICES
-    by_first_rules: bool = False
-
-
-def train_in(
-    out: str | Path, job: Job, fit: Callable[[Workspace, Trainer], None], kind: str = KIND
-) -> None:
+def train_in(folder: RunFolder, job: Job, fit: Callable[[Workspace, Trainer], None]) -> None:
     """Claims the folder, and unless it is finished has `fit` train a fresh model and finish it."""
-    data, settings, options, ranks = job.data, job.settings, job.options, job.options.ranks
-    folder = RunFolder(out)
-
-    with ranks.together():
-        if is_path(data) and data != "ptb":
-            folder.check_outside(Path(label_of(data)))
-        if (
-            folder.has_begun
-            and not job.choices.given
-            and first_rules.made_run(folder.path / CONFIG)
-        ):
-            job = replace(job, by_first_rules=True)
+    ranks = job.options.ranks
+    with ranks.together(), job.reading_text():
         corpus, vocabulary = _read(job)
-    if shortage := _shortage_of_vectors(corpus, settings):
-        raise UserError(shortage)
-    files = {
-        VOCABULARY_FILE: vocabulary.words,
-        VALID_FILE: corpus.parts["valid"],
-        TEST_FILE: corpus.parts["test"],
-    }
-    checksums = {name: checksum(lines) for name, lines in files.items()}
-    config = RunConfig(kind, settings, _describe(job, corpus), checksums)
-    ranks.require_same({"the settings": settings, "the text's digest": config.data["sha256"]})
+        if shortage := _shortage_of_vectors(corpus, job.settings):
+            raise UserError(shortage)
+    files = {VOCABULARY_FILE: vocabulary.words}
+    files |= {name: corpus.parts[part] for part, name in HELD_OUT_FILES.items()}
+    config = job.config(_facts(corpus), files)
+    ranks.require_same({"the text's digest": config.data["sha256"]})
 
     def claim(claimed: ExitStack) -> None:
         claimed.enter_context(folder.claim(config))
@@ -125,22 +91,21 @@ def train_in(
 
     def start_and_fit() -> None:
         workspace = _start(job, corpus, vocabulary)
-        fit(workspace, Trainer(workspace.model, folder, options, job.progress))
+        fit(workspace, Trainer(workspace.model, folder, job.options, job.progress))
 
-    train_once(folder, options, job.progress, claim, start_and_fit)
+    train_once(folder, job, claim, start_and_fit)
 
 
 def _read(job: Job) -> tuple[Corpus, Vocabulary]:
-    settings = job.settings
+    settings, reading = job.settings, dict(job.reading)
     corpus = load_corpus(
         job.data,
-        encoding=job.encoding,
+        encoding=reading.pop("encoding", "utf-8"),
         text=settings.text,
         max_length=settings.max_length,
         max_sentences=settings.max_sentences,
         seed=settings.seed,
-        choices=job.choices,
-        by_first_rules=job.by_first_rules,
+        choices=Choices(**reading),
     )
     words = map(str.split, corpus.parts["train"])
     return corpus, Vocabulary.build(words, settings.vocabulary_size, settings.min_count)
@@ -180,10 +145,8 @@ def _shortage_of_vectors(corpus: Corpus, settings: Settings) -> str | None:
     )
 
 
-def _describe(job: Job, corpus: Corpus) -> dict[str, Any]:
+def _facts(corpus: Corpus) -> dict[str, Any]:
     return {
-        "source": label_of(job.data),
-        **({} if job.by_first_rules else {first_rules.READING: job.choices.given}),
         "sha256": corpus.digest(),
         "tokenized": corpus.tokenized,
         "split": corpus.split_rule,
@@ -196,12 +159,8 @@ def _start(job: Job, corpus: Corpus, vocabulary: Vocabulary) -> Workspace:
     settings, options = job.settings, job.options
     for line in report_lines(_report(corpus, vocabulary)):
         job.progress.say(line)
-    sizes = ", ".join(f"{len(part):,} {name}" for name, part in corpus.parts.items())
-    job.progress.say(
-        f"{'tokenized' if corpus.tokenized else 'raw'} text: {sizes} sentences; "
-        f"{len(vocabulary):,} words; {options.device}, "
-        f"{'bfloat16' if options.bfloat16 else 'float32'}"
-    )
+    sizes = {name: len(part) for name, part in corpus.parts.items()}
+    job.announce(sizes, f"{'tokenized' if corpus.tokenized else 'raw'} sentences", len(vocabulary))
     train_set, valid_set = (
         Sequences.from_lists(vocabulary.encode(sentence.split()) for sentence in corpus.parts[name])
         for name in ("train", "valid")

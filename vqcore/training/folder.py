@@ -4,9 +4,9 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, fields
 from io import BytesIO
 from pathlib import Path
 from typing import IO, Any
@@ -17,8 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from vqcore.errors import UserError, naming_file, option
+from vqcore.training.migration import from_format_1
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"  # written last: its presence marks a finished run
@@ -34,15 +35,26 @@ class RunConfig:
     settings: Any  # that model's dataclass
     data: dict[str, Any]  # facts about the corpus; "sha256" identifies it
     checksums: dict[str, int]  # of the run's text files, by name
+    preset: str | None = None  # the name that it was begun under; only the settings count
+    reading: dict[str, Any] = field(default_factory=dict)  # the options given for the data
+    is_migrated: bool = field(default=False, compare=False)  # from an earlier format
 
 
 def checksum(lines: list[str]) -> int:
     return zlib.crc32("\n".join(lines).encode())
 
 
+def changed_settings(settings: Any, wanted: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{option(name)} {old}, not {new}"
+        for name, new in wanted.items()
+        if (old := getattr(settings, name)) != new
+    ]
+
+
 class RunFolder:
     last_file = WEIGHTS
-    other_data = "its text was different"
+    other_data = "its text was different, or today's vqcore reads it differently"
     working_files: tuple[str, ...] = ()  # made from the data, and needed only while training
 
     def __init__(self, path: str | Path) -> None:
@@ -63,36 +75,68 @@ class RunFolder:
         """Until it has stored some of its work, a run gives way to any other of its kind."""
         return self.finished or (self.path / CHECKPOINT).exists()
 
+    def begun(self, kind: str, settings_type: type) -> RunConfig | None:
+        """The run that has begun here, if any. It refuses a folder that holds anything else."""
+        if (self.path / CONFIG).exists():
+            config = self.read_config(kind, settings_type)
+            return config if self.has_begun else None
+        if self.path.exists() and (
+            not self.path.is_dir() or {f.name for f in self.path.iterdir()} - {_LOCK, _PARTIAL}
+        ):
+            raise UserError(
+                f"{self.path} is neither a run nor an empty folder: choose another {option('out')}"
+            )
+        return None
+
     @contextmanager
     def claim(self, config: RunConfig) -> Iterator[None]:
-        """Start this run here, or go on with it, as the folder's only writer."""
-        self.check_free_for(config)  # before the lock file, so as to leave a stranger's folder be
+        """Start this run here, or go on with it, as the only writer. A finished one is left be."""
+        self._check_free_for(config)  # before the lock file, so as to leave a stranger's folder be
+        if self.finished:
+            yield
+            return
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
         except filelock.Timeout:
             raise UserError(f"another process is training in {self.path}") from None
         with lock:
-            self.check_free_for(config)
-            if not self.holds(config):
+            self._check_free_for(config)
+            if not self.has_begun:
                 self.remove_working_files()
-                self.write_config(config)
+            self.write_config(config)
             yield
+
+    def _check_free_for(self, config: RunConfig) -> None:
+        if not (stored := self.begun(config.kind, type(config.settings))):
+            return
+        if changes := changed_settings(stored.settings, asdict(config.settings)):
+            raise self.refusal(changes)
+        if (stored.data.get("sha256"), stored.checksums) != (
+            config.data["sha256"],
+            config.checksums,
+        ):
+            raise self.refusal([self.other_data])
+
+    def refusal(self, changes: list[str], alternative: str = "") -> UserError:
+        shown = "; ".join(changes[:3] + ["..."] * (len(changes) > 3))
+        return UserError(
+            f"{self.path} holds a different run ({shown}): "
+            f"{alternative}choose another {option('out')}"
+        )
 
     def remove_working_files(self) -> None:
         for name in self.working_files:
-            (self.path / name).unlink(missing_ok=True)
+            if (self.path / name).exists():  # a read-only disk refuses to unlink even nothing
+                (self.path / name).unlink(missing_ok=True)
 
     def write_config(self, config: RunConfig) -> None:
         stored = {"format_version": FORMAT_VERSION, **asdict(config)}
-        self.write(CONFIG, json.dumps(stored, indent=2).encode() + b"\n")
-
-    def begun_with(self, kind: str, settings_type: type) -> Any:
-        """The settings of the run that has begun here, or None."""
-        is_run = self.has_begun and (self.path / CONFIG).exists()
-        return self.read_config(kind, settings_type).settings if is_run else None
+        del stored["is_migrated"]
+        self.write(CONFIG, json.dumps(stored, indent=2, default=int).encode() + b"\n")
 
     def read_config(self, kind: str, settings_type: type) -> RunConfig:
+        """In today's format. An earlier one is migrated in memory, and stays as it is on disk."""
         if not (self.path / CONFIG).is_file():
             reason = f"it has no {CONFIG}" if self.path.exists() else "it does not exist"
             raise UserError(f"{self.path} is not a run folder: {reason}")
@@ -108,11 +152,25 @@ class RunFolder:
                 )
             if stored["kind"] != kind:
                 raise UserError(f"{self.path} holds a {stored['kind']} run, not a {kind} run")
+            if version == 1:
+                stored = from_format_1(stored)
+            # A default must never stand in for what a run had.
+            for item in fields(settings_type):
+                if item.name not in stored["settings"]:
+                    raise KeyError(item.name)
             try:
                 settings = settings_type(**stored["settings"])
             except UserError as error:
                 raise ValueError(error) from error  # a damaged file, not a wrong setting
-            return RunConfig(kind, settings, dict(stored["data"]), dict(stored["checksums"]))
+            return RunConfig(
+                kind,
+                settings,
+                dict(stored["data"]),
+                dict(stored["checksums"]),
+                stored["preset"],
+                dict(stored["reading"]),
+                is_migrated=version < FORMAT_VERSION,
+            )
 
     def write(self, name: str, content: bytes) -> None:
         with self.writing(name) as file:
@@ -168,10 +226,10 @@ class RunFolder:
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             if _tensor_checksum(weights) != file.metadata()["crc32"]:
                 raise ValueError("wrong checksum")
-            shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
-            if shapes != {name: tensor.shape for name, tensor in weights.items()}:
-                raise ValueError(f"it does not fit the settings in {CONFIG}")
-            model.load_state_dict(weights)
+            try:
+                model.load_state_dict(weights)
+            except RuntimeError as error:
+                raise ValueError(f"it does not fit the settings in {CONFIG}") from error
 
     @contextmanager
     def reading(self, name: str, advice: str = "") -> Iterator[Path]:
@@ -202,35 +260,6 @@ class RunFolder:
             raise UserError(
                 f"{self.path} has no {CONFIG}: {option('out')} must be one folder for all ranks"
             )
-
-    def holds(self, config: RunConfig) -> bool:
-        return (self.path / CONFIG).exists() and not self._changes(config)
-
-    def check_free_for(self, config: RunConfig) -> None:
-        if not self.path.exists():
-            return
-        if not (self.path / CONFIG).exists():
-            if not self.path.is_dir() or {f.name for f in self.path.iterdir()} - {_LOCK, _PARTIAL}:
-                raise UserError(
-                    f"{self.path} is neither a run nor an empty folder: "
-                    f"choose another {option('out')}"
-                )
-            return
-        if (changes := self._changes(config)) and self.has_begun:
-            shown = "; ".join(changes[:3] + ["..."] * (len(changes) > 3))
-            raise UserError(
-                f"{self.path} holds a different run ({shown}): choose another {option('out')}"
-            )
-
-    def _changes(self, config: RunConfig) -> list[str]:
-        stored = self.read_config(config.kind, type(config.settings))
-        changes = [
-            f"{option(name)} {old}, not {new}"
-            for name, new in asdict(config.settings).items()
-            if (old := getattr(stored.settings, name)) != new
-        ]
-        has_other_data = stored.data.get("sha256") != config.data["sha256"]
-        return changes or [self.other_data] * has_other_data
 
 
 def _tensor_checksum(tensors: dict[str, Tensor]) -> str:

@@ -17,12 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from vqcore.errors import UserError, option
-from vqcore.ops.arguments import real_argument
 from vqcore.ops.ranks import Ranks
 from vqcore.progress import Progress
-from vqcore.training.device import uses_bfloat16
 from vqcore.training.folder import CHECKPOINT, METRICS, RunFolder
-from vqcore.training.parallel import Step, across_ranks, join_ranks
+from vqcore.training.parallel import Step, across_ranks
 from vqcore.training.precision import cudnn_tf32
 
 Record = dict[str, Any]
@@ -79,26 +77,6 @@ class LoopOptions:
     device: torch.device
     bfloat16: bool
     ranks: Ranks = field(default_factory=Ranks)
-
-    @classmethod
-    def choose(
-        cls, settings: Any, device: str, precision: str, checkpoint_seconds: float
-    ) -> "LoopOptions":
-        """From a model's settings and the options that a run does not store."""
-        if not real_argument(checkpoint_seconds, "checkpoint_seconds") >= 0:
-            raise UserError(
-                f"{option('checkpoint_seconds')} must be at least 0, got {checkpoint_seconds}"
-            )
-        ranks, target = join_ranks(device)
-        return cls(
-            seed=settings.seed,
-            patience=settings.patience,
-            max_gradient_norm=settings.max_gradient_norm,
-            checkpoint_seconds=checkpoint_seconds,
-            device=target,
-            bfloat16=uses_bfloat16(precision, target),
-            ranks=ranks,
-        )
 
 
 @dataclass

@@ -4,20 +4,21 @@ from numbers import Integral, Real
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from vqcore.ops import kmeans, lloyd, nearest
-from vqcore.ops.arguments import Array
 from vqcore.ops.clustering import Clustering
-from vqcore.ops.k_means.inputs import as_tensor
 from vqcore.ops.k_means.sphere import unit_rows
-from vqcore.ops.validation import check_readable, check_shape
+from vqcore.ops.validation import check_shape
+from vqcore.rows import as_rows, as_tensor
+from vqcore.rows.arrays import check_readable, check_unmasked, is_chunked
 
 try:
+    from scipy.spatial.distance import cdist
     from sklearn import base
     from sklearn.cluster import kmeans_plusplus
-    from sklearn.metrics import euclidean_distances, pairwise_distances
     from sklearn.utils import Tags, check_array, check_random_state
     from sklearn.utils._param_validation import Interval, StrOptions
     from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
@@ -27,6 +28,9 @@ except ImportError as error:
     ) from error
 
 __all__ = ["KMeans"]
+
+# A squared distance below this share of the squared lengths has lost digits in a matrix product.
+_LEAST_TRUSTED_SHARE = 2.0**-20
 
 
 class KMeans(
@@ -127,22 +131,31 @@ class KMeans(
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """The index of each row's nearest centre."""
-        return self._nearest(self._rows(X))[0].int().numpy()
+        return (
+            nearest(self._rows(X), self.cluster_centers_, metric=self.metric).indices.int().numpy()
+        )
 
     def transform(self, X: ArrayLike) -> np.ndarray:
-        """The distance from each row to each centre."""
-        x = self._rows(X).numpy()
+        """The distance from each row to each centre. The least is that of `predict`."""
+        x = self._rows(X)
+        centres = as_rows(self.cluster_centers_).double()
         if self.metric == "cosine":
-            return pairwise_distances(x, self.cluster_centers_, "cosine").astype(x.dtype)
-        # Distances from dot products lose their digits far from the origin.
-        origin = self.cluster_centers_.mean(0, dtype=np.float64)
-        distances = euclidean_distances(x - origin, self.cluster_centers_ - origin)
-        return distances.astype(x.dtype, copy=False)
+            squares = _squared_distances(*(unit_rows(part, torch.float64) for part in (x, centres)))
+            distances = squares.div_(2).masked_fill_(~x.any(1, keepdim=True), 1).to(x.dtype)
+        else:
+            distances = _squared_distances(x, centres).sqrt_().to(x.dtype)
+        # Rounding may tie two centres that are not equally near, or even swap them.
+        labels = nearest(x, self.cluster_centers_, metric=self.metric).indices[:, None]
+        least = distances.gather(1, labels)
+        is_earlier = torch.arange(len(centres), device="cpu") < labels
+        floors = torch.where(is_earlier, least.nextafter(least.new_tensor(torch.inf)), least)
+        return distances.clamp_(min=floors).numpy()
 
     def score(self, X: ArrayLike, y: Any = None, sample_weight: ArrayLike | None = None) -> float:
         """Minus the inertia of X."""
         x = self._rows(X)
-        distances = self._nearest(x)[1].double()
+        centres = as_rows(self.cluster_centers_).double()  # float32 cannot hold every square
+        distances = nearest(x, centres, metric=self.metric).distances
         weights = _weights(sample_weight, x)
         return -(distances.sum() if weights is None else weights @ distances).item()
 
@@ -155,7 +168,7 @@ class KMeans(
         if not reset:
             check_is_fitted(self)
         dtypes = [np.float64, np.float32]
-        return as_tensor(validate_data(self, _native(X, "X"), reset=reset, dtype=dtypes, order="C"))
+        return as_rows(validate_data(self, _native(X, "X"), reset=reset, dtype=dtypes, order="C"))
 
     def _count_starts(self) -> int:
         if not isinstance(self.init, str):
@@ -163,9 +176,6 @@ class KMeans(
         if self.n_init == "auto":
             return 10 if self.init == "random" else 1
         return int(self.n_init)
-
-    def _nearest(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return nearest(x, as_tensor(self.cluster_centers_), metric=self.metric)
 
     def _run(self, x: Tensor, weights: Tensor | None, random: np.random.RandomState) -> Clustering:
         options: dict[str, Any] = {
@@ -188,7 +198,7 @@ class KMeans(
     def _start(self, x: Tensor, weights: Tensor | None, random: np.random.RandomState) -> Tensor:
         k = int(self.n_clusters)
         if not isinstance(self.init, str):
-            start = as_tensor(
+            start = as_rows(
                 check_array(_native(self.init, "init"), dtype=x.numpy().dtype, input_name="init")
             )
             check_shape(start.shape, "init", (k, x.shape[1]))
@@ -203,10 +213,26 @@ class KMeans(
         return x[kmeans_plusplus(x.numpy(), k, sample_weight=shares, random_state=random)[1]]
 
 
+def _squared_distances(x: Tensor, centres: Tensor) -> Tensor:
+    """In float64. Products serve, but for the rows that lie very near a centre."""
+    origin = centres.mean(0)
+    rows, codes = x - origin, centres - origin
+    lengths = rows.square().sum(1)
+    squares = torch.addmm(codes.square().sum(1), rows, codes.T, alpha=-2).add_(lengths[:, None])
+    is_near = squares.amin(1) <= _LEAST_TRUSTED_SHARE * lengths
+    squares[is_near] = torch.from_numpy(cdist(x[is_near].numpy(), centres.numpy(), "sqeuclidean"))
+    return squares
+
+
 def _native(given: Any, name: str) -> Any:
-    """scikit-learn would copy an input of any size, and widen a byte-swapped float32 one."""
-    if isinstance(given, Array):
+    """scikit-learn would drop a mask, copy an input of any size and widen a byte-swapped one."""
+    check_unmasked(given, name)
+    if isinstance(given, (Tensor, np.ndarray)):
         check_readable(given, name)
+    if is_chunked(given) and name != "sample_weight":
+        given = as_rows(given, name)
+    if isinstance(given, Tensor):
+        return (given.float() if given.dtype == torch.bfloat16 else given).numpy(force=True)
     if isinstance(given, np.ndarray) and not given.dtype.isnative:
         return given.astype(given.dtype.newbyteorder("="), order="C")
     return given
@@ -217,4 +243,4 @@ def _weights(given: ArrayLike | None, x: Tensor) -> Tensor | None:
         return None
     given = _native(given, "sample_weight")
     weights = _check_sample_weight(given, x.numpy(), dtype=np.float64, ensure_non_negative=True)
-    return as_tensor(weights)
+    return as_tensor(weights, "sample_weight")

@@ -7,7 +7,7 @@ from op_checks import assert_same_bits
 
 from vqcore import hierarchical_cross_entropy, kmeans, lloyd, seed_centroids
 from vqcore.nn import HierarchicalSoftmax
-from vqcore.ops.arguments import tensor_argument
+from vqcore.rows import as_tensor
 from vqcore.sklearn import KMeans
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -84,8 +84,8 @@ def test_the_softmax(form):
 
 
 def test_only_what_torch_cannot_share_is_copied():
-    assert tensor_argument(X.T[::2], "x").data_ptr() == X.ctypes.data
-    repeated = tensor_argument(np.broadcast_to(X[0], (2**36, 4)), "x")
+    assert as_tensor(X.T[::2], "x").data_ptr() == X.ctypes.data
+    repeated = as_tensor(np.broadcast_to(X[0], (2**36, 4)), "x")
     assert repeated.shape == (2**36, 4) and repeated.untyped_storage().nbytes() == 16
     assert repeated[-1].tolist() == X[0].tolist()
 
@@ -99,9 +99,9 @@ def test_a_dtype_that_torch_lacks_is_named(dtype):
         kmeans(X, 2, weights=wrong)
 
 
-@pytest.mark.parametrize("value", [None, [0] * 40])
+@pytest.mark.parametrize("value", [None, "0"])
 def test_what_is_no_array_is_named(value):
-    with pytest.raises(TypeError, match="target must be a tensor or a NumPy array, got"):
+    with pytest.raises(TypeError, match="target must be a tensor or an array, got"):
         HierarchicalSoftmax(4, 9)(X, value)
 
 

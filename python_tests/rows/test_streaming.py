@@ -12,7 +12,7 @@ from clustering_cases import CASES, assert_same_result
 from op_checks import assert_same_bits
 
 from vqcore import kmeans, lloyd, reference, seed_centroids
-from vqcore.ops.k_means import opening, steps
+from vqcore.ops.k_means import problem, steps
 
 X = torch.randn(40, 3, generator=torch.Generator().manual_seed(0))
 
@@ -28,7 +28,7 @@ class Reiterable:
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(opening, "block_rows", lambda *_: 32)
+    monkeypatch.setattr(problem, "block_rows", lambda *_: 32)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -166,7 +166,7 @@ CHUNKS, BATCH = X.split(9), X.view(2, 20, 3)
 MISTAKES = {
     "x is a generator, which can be read only once": lambda: kmeans((c for c in CHUNKS), 2),
     "x is a tuple_iterator, which can be read only once": lambda: lloyd(iter(CHUNKS), X[:2]),
-    "or a re-iterable of them, got function": lambda: kmeans(lambda: CHUNKS, 2),
+    "x must be a tensor or an array, got function": lambda: kmeans(lambda: CHUNKS, 2),
     "chunk 0 of x must be a tensor or an array, got str": lambda: kmeans(["rows.npy"], 2),
     "x has no chunks": lambda: kmeans([], 2),
     "x must be float32, bfloat16, float16 or float64, got complex64": (
@@ -181,7 +181,8 @@ MISTAKES = {
     "row (1, 13) of x is": lambda: kmeans(with_nan(BATCH, 1, 13).split(9, 1), 2, batched=True),
     "x has 40 rows, fewer than the k = 41": lambda: kmeans(CHUNKS, 41),
     "weights must have shape (40,), got (9,)": lambda: kmeans(CHUNKS, 2, weights=torch.ones(9)),
-    "weights must be a tensor or an array, got list": lambda: kmeans(CHUNKS, 2, weights=[1] * 40),
+    "weights must be a tensor or an array, got int": lambda: kmeans(CHUNKS, 2, weights=1),
+    "chunk 0 of x must be a tensor or an array, got tuple": lambda: kmeans([(X, X)], 2),
     "got nan at row 36": lambda: kmeans(CHUNKS, 2, weights=with_nan(torch.ones(40), 36)),
     "x has 1 rows of positive weight": lambda: kmeans(CHUNKS, 2, weights=torch.arange(40) == 3),
     "k must be from 1 to 2147482624, got 0": lambda: kmeans(CHUNKS, 0),

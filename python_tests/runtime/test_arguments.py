@@ -10,7 +10,8 @@ from op_checks import assert_same_bits
 from torch._dynamo.testing import CompileCounter
 
 from vqcore import kmeans, lloyd, nearest, quantize, seed_centroids
-from vqcore.ops.arguments import integer_argument, tensor_argument
+from vqcore.ops.arguments import integer_argument
+from vqcore.rows import as_rows
 
 X, CODES, BATCH = torch.randn(10, 4), torch.randn(3, 4), torch.randn(2, 10, 4)
 
@@ -22,10 +23,6 @@ def replaced(tensor, place, value):
 
 
 MISTAKES = {
-    "x must be float32, bfloat16, float16 or float64, got int64": lambda: nearest(X.long(), CODES),
-    "codebook must be float32, bfloat16, float16 or float64, got bool": (
-        lambda: quantize(X, CODES > 0)
-    ),
     "codebook must have shape (K, d) or (B, K, d), got (4,)": lambda: nearest(X, CODES[0]),
     "codebook must have at least one row, got shape (0, 4)": lambda: nearest(X, CODES[:0]),
     "same last size, got shapes (10, 4) and (3, 2)": lambda: nearest(X, CODES[:, :2]),
@@ -73,7 +70,7 @@ def test_mistake_is_named(message):
 
 @pytest.mark.parametrize(
     "dtype",
-    ["float8_e4m3fn", "float8_e5m2", "int8", "int16", "uint16", "complex64", "complex128"],
+    ["float8_e4m3fn", "float8_e5m2", "complex64", "complex128"],
 )
 def test_a_dtype_is_named_as_python_spells_it(dtype):
     wrong = torch.zeros(10, 4, dtype=getattr(torch, dtype))
@@ -84,13 +81,15 @@ def test_a_dtype_is_named_as_python_spells_it(dtype):
         ("centroids", lambda: lloyd(X, wrong)),
         ("centroids", lambda: lloyd([X], wrong)),
     ]
-    for name, call in searches if "int" in dtype else searches + clusterings:
+    for name, call in searches + clusterings:
         with pytest.raises(ValueError, match=f"{name} must be float32, .* got {dtype}$"):
             call()
 
 
 def test_a_dtype_that_the_stable_abi_lacks():
-    with pytest.raises(ValueError, match=r"x must be float32, .* got another dtype"):
+    with pytest.raises(RuntimeError, match=r"x must be float32, .* got another dtype"):
+        torch.ops.vqcore.nearest(torch.empty(10, 4, dtype=torch.uint4), CODES)
+    with pytest.raises(ValueError, match=r"x must be float32, .* got uint4"):
         nearest(torch.empty(10, 4, dtype=torch.uint4), CODES)
 
 
@@ -139,7 +138,7 @@ def test_checking_an_integer_does_not_tie_a_graph_to_its_value():
 
     @torch.compile(backend=counter, dynamic=True, fullgraph=True)
     def scaled(x, k):
-        return tensor_argument(x, "x") * integer_argument(k, "k", 1, 100)
+        return as_rows(x, "x") * integer_argument(k, "k", 1, 100)
 
     assert [scaled(torch.ones(()), k).item() for k in (3, 4, 5)] == [3, 4, 5]
     assert counter.frame_count == 1

@@ -16,12 +16,12 @@ HUGE = torch.zeros(1, 8).half().expand(2**59, 8)
 MISTAKES = [
     (
         TypeError,
-        "codebook must be a tensor or a NumPy array, got NoneType",
+        "codebook must be a tensor or an array, got NoneType",
         lambda: nearest(X, None),
     ),
-    (TypeError, "x must be a tensor or a NumPy array, got list", lambda: quantize([[1.0]], CODES)),
-    (TypeError, "mask must be a tensor or a NumPy array", lambda: quantize(X, CODES, mask=True)),
-    (TypeError, "codebook must be a tensor or a NumPy array, got str", lambda: prepare("codes")),
+    (TypeError, "x must be a tensor or an array, got float", lambda: quantize(1.0, CODES)),
+    (TypeError, "mask must be a tensor or an array", lambda: quantize(X, CODES, mask=True)),
+    (TypeError, "codebook must be a tensor or an array, got str", lambda: prepare("codes")),
     (ValueError, "k must be from 1 to 3, got 4", lambda: nearest(X, CODES, k=4)),
     (ValueError, "k must be from 1 to 3, got 0", lambda: nearest(X, prepare(CODES), k=0)),
     (ValueError, f"k must be from 1 to 3, got {2**63}", lambda: nearest(X, CODES, k=2**63)),
@@ -29,7 +29,7 @@ MISTAKES = [
     (ValueError, "codebook must have at least one row", lambda: nearest(X, CODES[:0], k=1)),
     (ValueError, "codebook must have shape (K, d)", lambda: nearest(X, CODES[0], k=1)),
     (ValueError, "codebook must have shape (K, d)", lambda: prepare(CODES[0])),
-    (ValueError, "codebook must be float32, bfloat16", lambda: prepare(CODES.long())),
+    (ValueError, "codebook must be float32, bfloat16", lambda: prepare(CODES.cfloat())),
     (ValueError, "codebook may have at most 2147482624 rows", lambda: prepare(HUGE)),
     (
         ValueError,

@@ -12,14 +12,15 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from vqcore.cluster.shards import Shards
+from vqcore.cluster.identity import changed_file, identify
 from vqcore.errors import UserError, option
 from vqcore.ops.k_means.calls import Call
 from vqcore.ops.k_means.monitor import State
 from vqcore.ops.ranks import Ranks
 from vqcore.progress import Progress
-from vqcore.training.folder import CHECKPOINT, RunConfig, RunFolder
-from vqcore.training.parallel import join_ranks
+from vqcore.rows.shards import Shards
+from vqcore.training.folder import CHECKPOINT, CONFIG, RunConfig, RunFolder
+from vqcore.training.parallel import join_ranks, own_part
 
 CENTROIDS, LABELS = "centroids.npy", "labels.npy"
 RESULT = "result.json"  # written last: its presence marks a finished run
@@ -42,6 +43,13 @@ class ClusterSettings:
 class ClusterFolder(RunFolder):
     last_file = RESULT
     other_data = "its rows were different"
+
+    def name_changed_file(self, files: dict[str, str]) -> None:
+        """In the refusal that follows, if these are not the files of the run that is here."""
+        if (self.path / CONFIG).exists():
+            stored = self.read_config("cluster", ClusterSettings).data.get("files", {})
+            if fault := changed_file(stored, files):
+                self.other_data += f": {fault}"
 
 
 class _Checkpoints:
@@ -78,13 +86,15 @@ def cluster_files(
             )
     ranks.require_same({"the number of rows": shards.count, "the settings": settings})
     options = {name: value for name, value in asdict(settings).items() if name != "seed"}
-    call = Call(shards.own_rows(settings.k, ranks, device), None, False, ranks, **options)
-    data = {"sha256": shards.check_values(ranks, progress)}
-    config = RunConfig("cluster", settings, data, {})
+    call = Call(
+        shards.rows(own_part(range(shards.count), ranks), device), None, False, ranks, **options
+    )
+    config = RunConfig("cluster", settings, identify(shards, ranks, progress), {})
 
     with ExitStack() as claimed:
         with ranks.together():
             if ranks.rank == 0:
+                folder.name_changed_file(config.data["files"])
                 claimed.enter_context(folder.claim(config))
         with ranks.together():
             folder.check_visible()
@@ -115,7 +125,10 @@ def _figures(
         "iterations": int(iterations),
         "smallest_cluster": int(counts.min()),
         "largest_cluster": int(counts.max()),
-        "files": shards.describe(),
+        "files": [
+            {"file": str(file.path), "first_row": first, "rows": len(file)}
+            for file, first in zip(shards.files, shards.first_rows, strict=True)
+        ],
     }
 
 

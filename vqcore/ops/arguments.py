@@ -1,74 +1,16 @@
-"""What a caller passed, as a tensor or a number, or an error that names the argument."""
+"""What a caller passed, as a number, or an error that names the argument."""
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any, cast
 
-import numpy as np
 import torch
-from torch import Tensor
 
-# csrc/common/params.h has the same three, and says why.
-MAX_CODES = 2**31 - 1024  # K, and the k of k-means
-MAX_DIM = 2**22
-MAX_ELEMENTS = 2**40  # of any one tensor, be it an input or a result
+from vqcore.rows.arrays import MAX_DIM, MAX_ELEMENTS, Array, check_elements  # noqa: F401
+from vqcore.rows.arrays import as_tensor as tensor_argument  # noqa: F401
 
+MAX_CODES = 2**31 - 1024  # K, and the k of k-means. csrc/common/params.h says why.
 MAX_INT64 = 2**63 - 1  # what an op's `int` holds
-
-Array = Tensor | np.ndarray
-
-# The dtypes that torch has too, by NumPy's letter for the kind and the size in bytes.
-_SHARED_DTYPES = {
-    "b1",
-    "i1",
-    "i2",
-    "i4",
-    "i8",
-    "u1",
-    "u2",
-    "u4",
-    "u8",
-    "f2",
-    "f4",
-    "f8",
-    "c8",
-    "c16",
-}
-
-
-def tensor_argument(value: object, name: str) -> Tensor:
-    """A tensor as it is, or a NumPy array as a tensor, copied only if torch cannot share it."""
-    if isinstance(value, Tensor):
-        return value
-    if not isinstance(value, np.ndarray):
-        raise TypeError(f"{name} must be a tensor or a NumPy array, got {type(value).__name__}")
-    if torch.compiler.is_dynamo_compiling():  # which has made a tensor of it already
-        return torch.from_numpy(value)
-    return _from_numpy(np.asarray(value), name)
-
-
-def check_elements(shape: Sequence[int], name: str) -> None:
-    """An empty axis counts as 1, as in csrc/torch/arguments.h."""
-    if torch.compiler.is_compiling():  # a comparison would bound the graph's dynamic sizes
-        return
-    if (math.prod(shape) or math.prod(filter(None, shape))) > MAX_ELEMENTS:
-        raise ValueError(
-            f"{name} may have at most {MAX_ELEMENTS} elements, got shape {tuple(shape)}"
-        )
-
-
-def _from_numpy(array: np.ndarray, name: str) -> Tensor:
-    code = array.dtype.str[1:]
-    if code not in _SHARED_DTYPES:
-        raise ValueError(f"{name} must have a dtype that torch has too, got {array.dtype}")
-    check_elements(array.shape, name)
-    whole_strides = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    if array.flags["BEHAVED"] and array.dtype.isnative and whole_strides:
-        return torch.from_numpy(array.view(code))
-    # A broadcast axis is copied once, however long it is.
-    distinct = array[(..., *(slice(None if stride else 1) for stride in array.strides))]
-    return torch.from_numpy(distinct.astype(code, order="C")).expand(array.shape)
 
 
 def integer_argument(value: Any, name: str, low: int, high: int) -> int:

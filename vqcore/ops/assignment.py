@@ -1,14 +1,22 @@
 """The exact nearest codes."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from vqcore.ops.arguments import MAX_CODES, Array, integer_argument, tensor_argument
+from vqcore.ops.arguments import MAX_CODES, integer_argument
 from vqcore.ops.codebooks import EUCLIDEAN, PreparedCodebook, search_operands
-from vqcore.ops.extension import define_op, working_dtype
+from vqcore.ops.extension import define_op, is_transformed, working_dtype
 from vqcore.ops.validation import check_devices
+from vqcore.rows import Data, as_rows, open_rows
+from vqcore.rows.arrays import as_data, check_elements
+from vqcore.rows.source import block_rows
+
+# Rows of up to so many elements are converted whole, which takes fewer steps.
+_SMALL_ELEMENTS = 2**20
 
 
 class Nearest(NamedTuple):
@@ -33,8 +41,8 @@ search = define_op(
 
 
 def nearest(
-    x: Array,
-    codebook: Array | PreparedCodebook,
+    x: Data,
+    codebook: Data | PreparedCodebook,
     *,
     k: int | None = None,
     metric: str | None = None,
@@ -49,13 +57,63 @@ def nearest(
     "euclidean" (squared), "cosine" (1 - the similarity) or "inner_product" (its negative). None
     means Euclidean, or what the codebook was prepared for.
     """
-    x = tensor_argument(x, "x")
     codes, packed, number = search_operands(codebook, metric)
     if k is not None:
         k = integer_argument(k, "k", 1, codes.shape[-2] or 1 if codes.dim() > 1 else MAX_CODES)
-    elif packed is None and number == EUCLIDEAN:
-        return Nearest(*_nearest(x, codes))
-    return Nearest(*search(x, codes, packed, k, number))
+
+    def find(rows: Tensor, problem: int | None) -> tuple[Tensor, ...]:
+        if problem is not None:
+            return search(
+                rows, codes[problem], None if packed is None else packed[problem], k, number
+            )
+        if k is None and packed is None and number == EUCLIDEAN:
+            return _nearest(rows, codes)
+        return search(rows, codes, packed, k, number)
+
+    return search_rows(x, codes, find, batched=codes.dim() == 3)
+
+
+def search_rows(
+    x: Data, codes: Tensor, find: Callable[[Tensor, int | None], tuple[Tensor, ...]], batched: bool
+) -> Nearest:
+    """Rows that are on disk or need converting go to the codes' device a block at a time.
+
+    `find` gets all of `x` and None, or a block (n, d) and, if `batched`, its place in the batch.
+    """
+    if type(x) is Tensor and x.is_floating_point():
+        return Nearest(*find(x, None))
+    x = as_data(x, "x")
+    if torch.compiler.is_compiling() or is_transformed() or _is_taken_whole(x):
+        return Nearest(
+            *find(as_rows(x) if isinstance(x, Tensor) else as_rows(x).to(codes.device), None)
+        )
+
+    if isinstance(x, Tensor):
+        check_devices(x, codebook=codes)
+    sources, shape = open_rows(x, batched=batched, device=codes.device)
+    if not sources:
+        raise ValueError("x has no chunks")
+    layout, count = sources[0].layout, sources[0].count
+    # A search of no rows checks the arguments, and tells the results' types and last axes.
+    none = codes.new_empty(*(len(sources),) * batched, 0, layout.dim, dtype=layout.dtype)
+    results = []
+    for empty in find(none, None):
+        last_axes = empty.shape[1 + batched :]
+        check_elements((*shape, *last_axes), "a result")
+        results.append(empty.new_empty(len(sources), count, *last_axes))
+    for problem, rows in enumerate(sources):
+        for span, block in rows.blocks(block_rows(layout, codes.shape[-2])):
+            for result, found in zip(
+                results, find(block, problem if batched else None), strict=True
+            ):
+                result[problem, span] = found
+    return Nearest(*(result.view(shape + result.shape[2:]) for result in results))
+
+
+def _is_taken_whole(x: Data) -> bool:
+    if isinstance(x, Tensor):
+        return x.numel() <= _SMALL_ELEMENTS or x.is_floating_point()
+    return isinstance(x, np.ndarray) and x.size <= _SMALL_ELEMENTS
 
 
 # For the profiler: the rows that the screen left with more than one code to refine.

@@ -7,28 +7,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vqcore.ops.arguments import Array, any_integer_argument
+from vqcore.ops.arguments import any_integer_argument
 from vqcore.ops.extension import define_op
 from vqcore.ops.k_means import steps
-from vqcore.ops.k_means.calls import Call, checked_start
-from vqcore.ops.k_means.inputs import (
-    Data,
-    as_array_if_table,
-    as_floating,
-    as_tensor,
-    check_not_a_column,
-    is_in_memory,
-)
+from vqcore.ops.k_means.calls import Call
 from vqcore.ops.k_means.monitor import Progress
 from vqcore.ops.k_means.settings import checked_settings
 from vqcore.ops.ranks import Ranks
 from vqcore.ops.validation import (
     check_centroid_format,
-    check_row_format,
+    check_not_a_column,
     check_rows,
-    check_weight_format,
     checked_weights,
+    weights_argument,
 )
+from vqcore.rows import Data, as_rows
+from vqcore.rows.arrays import as_data, check_row_format, is_in_memory
 
 
 class Clustering(NamedTuple):
@@ -57,7 +51,7 @@ def _run_lloyd(
 ) -> tuple[Tensor, ...]:
     check_row_format(x, "x")
     check_centroid_format(centroids)
-    check_weight_format(weights)
+    weights_argument(weights)
     k, batched = centroids.shape[-2], centroids.dim() == 3
     if metric == "euclidean" and max_cluster_size is None:
         check_rows(x, "x")
@@ -93,7 +87,7 @@ def _run_seeding(
     metric: str = "euclidean",
 ) -> Tensor:
     check_row_format(x, "x")
-    check_weight_format(weights)
+    weights_argument(weights)
     if metric != "euclidean":
         options = {"rounds": rounds, "oversampling": oversampling, "metric": metric}
         return Call(x, weights, batched, Ranks(), k=k, **options).seed_centroids(int(seed))
@@ -158,26 +152,23 @@ def _seed_tensor(seed: int | None) -> Tensor:
 
 
 def _operands(
-    x: Data, weights: Array | None, group: object, progress: Progress = None
+    x: Data, weights: Data | None, group: object, progress: Progress = None
 ) -> tuple[Tensor, Tensor | None] | None:
     """x and the weights as tensors, if the call is one op."""
     if group is not None or not (progress is None or progress is False) or not is_in_memory(x):
         return None
-    assert isinstance(x, Array)
-    if not isinstance(x, Tensor):
-        check_row_format(x, "x", or_integers=True)
-        x = as_tensor(x)
-    if weights is not None and not isinstance(weights, Tensor):
-        check_weight_format(weights)
-        weights = as_tensor(weights, "weights").to(x.device)
-    return as_floating(x), weights
+    rows = as_rows(x)
+    if weights is None or type(weights) is Tensor:  # the op checks it
+        return rows, weights
+    own = weights_argument(weights)
+    return rows, own if own is None or isinstance(weights, Tensor) else own.to(rows.device)
 
 
 def seed_centroids(
     x: Data,
     k: int,
     *,
-    weights: Array | None = None,
+    weights: Data | None = None,
     seed: int | None = None,
     rounds: int = 5,
     oversampling: float = 2.0,
@@ -193,7 +184,7 @@ def seed_centroids(
     `seed=None` draws the seed from torch's generator. See `kmeans` for `x`, `group` and `metric`.
     """
     options = {"k": k, "rounds": rounds, "oversampling": oversampling, "metric": metric}
-    x = as_array_if_table(x) if group is None else x
+    x = as_data(x, "x") if group is None else x
     if operands := _operands(x, weights, group):
         k, rounds, oversampling, metric = checked_settings(**options).values()
         rows, weights = operands
@@ -209,9 +200,9 @@ def seed_centroids(
 
 def lloyd(
     x: Data,
-    centroids: Array,
+    centroids: Data,
     *,
-    weights: Array | None = None,
+    weights: Data | None = None,
     max_iters: int = 100,
     tol: float = 1e-4,
     group: "dist.ProcessGroup | None" = None,
@@ -232,18 +223,16 @@ def lloyd(
         "metric": metric,
         "max_cluster_size": max_cluster_size,
     }
-    x = as_array_if_table(x) if group is None else x
+    x = as_data(x, "x") if group is None else x
     if operands := _operands(x, weights, group, progress):
         rows, weights = operands
-        if isinstance(centroids, Tensor):  # the op checks it
-            start = as_floating(centroids, "centroids")
-        else:
-            start = checked_start(centroids)
+        start = as_rows(centroids, "centroids")
         check_not_a_column(rows, start.shape[0] if start.dim() == 2 else 1)
         return Clustering(*_lloyd(rows, start, weights, *checked_settings(**options).values()))
     ranks = Ranks(group)
     with ranks.together():
-        start = checked_start(centroids)
+        start = as_rows(centroids, "centroids").detach()
+        check_centroid_format(start)
     call = Call(x, weights, start.dim() == 3, ranks, k=start.shape[-2], **options)
     return _finished(call.lloyd(start, progress), weights is not None)
 
@@ -252,7 +241,7 @@ def kmeans(
     x: Data,
     k: int,
     *,
-    weights: Array | None = None,
+    weights: Data | None = None,
     seed: int | None = None,
     max_iters: int = 100,
     tol: float = 1e-4,
@@ -295,7 +284,7 @@ def kmeans(
         "hierarchical": hierarchical,
         "max_cluster_size": max_cluster_size,
     }
-    x = as_array_if_table(x) if group is None else x
+    x = as_data(x, "x") if group is None else x
     if operands := _operands(x, weights, group, progress):
         k, *settings = checked_settings(**options).values()
         rows, weights = operands

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vqcore import _C
-from vqcore.ops.arguments import Array, tensor_argument
 from vqcore.ops.extension import define_op, working_dtype
+from vqcore.rows import Data, as_rows
 
 METRICS = {name: number for number, name in enumerate(_C.metrics)}
 EUCLIDEAN = METRICS["euclidean"]
@@ -37,8 +37,8 @@ class PreparedCodebook:
     It never changes, so threads may share it. It pickles as its plain codebook.
     """
 
-    def __init__(self, codebook: Array, metric: str = "euclidean") -> None:
-        codebook = tensor_argument(codebook, "codebook")
+    def __init__(self, codebook: Data, metric: str = "euclidean") -> None:
+        codebook = as_rows(codebook, "codebook")
         number = metric_number(metric)
         # `quantize` could not save an inference tensor for its backward.
         is_inference = not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
@@ -87,7 +87,7 @@ PreparedCodebook.__module__ = "vqcore"
 torch.serialization.add_safe_globals([PreparedCodebook])
 
 
-def prepare(codebook: Array, *, metric: str = "euclidean") -> PreparedCodebook:
+def prepare(codebook: Data, *, metric: str = "euclidean") -> PreparedCodebook:
     """Packs a codebook (K, d) or (B, K, d) once, for many small calls of `nearest` or `quantize`.
 
     Their results stay the same. Later writes to `codebook` do not reach the snapshot, and no
@@ -97,12 +97,12 @@ def prepare(codebook: Array, *, metric: str = "euclidean") -> PreparedCodebook:
 
 
 def search_operands(
-    codebook: Array | PreparedCodebook, metric: str | None
+    codebook: Data | PreparedCodebook, metric: str | None
 ) -> tuple[Tensor, Tensor | None, int]:
     """The codes, their packed form if they have one, and the metric's number."""
     if not isinstance(codebook, PreparedCodebook):
         number = EUCLIDEAN if metric is None else metric_number(metric)
-        return tensor_argument(codebook, "codebook"), None, number
+        return as_rows(codebook, "codebook"), None, number
     if metric is not None and metric_number(metric) != codebook._operands[2]:
         raise ValueError(
             f"metric is {metric!r}, but the codebook was prepared for {codebook.metric!r}"

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vqcore.ops.arguments import Array, tensor_argument
 from vqcore.ops.assignment import search
 from vqcore.ops.codebooks import EUCLIDEAN, PreparedCodebook, search_operands
 from vqcore.ops.extension import define_op, is_transformed, library, working_dtype
-from vqcore.ops.validation import check_devices, check_readable
+from vqcore.ops.validation import check_devices
+from vqcore.rows import Data, as_rows, as_tensor
+from vqcore.rows.arrays import check_readable
 
 
 class Quantized(NamedTuple):
@@ -160,10 +161,10 @@ library.impl("quantize", _quantize, "CompositeImplicitAutograd")
 
 
 def quantize(
-    x: Array,
-    codebook: Array | PreparedCodebook,
+    x: Data,
+    codebook: Data | PreparedCodebook,
     *,
-    mask: Array | None = None,
+    mask: Data | None = None,
     metric: str | None = None,
 ) -> Quantized:
     """Replaces each row by its nearest code, and passes gradients straight through to `x`.
@@ -173,9 +174,9 @@ def quantize(
     False a row gets index -1 and zeros, and no loss or gradient. A kept non-finite row gives NaN.
     `metric` is that of `nearest`, and only chooses the code.
     """
-    x = tensor_argument(x, "x")
+    x = as_rows(x, "x")
     codes, packed, number = search_operands(codebook, metric)
-    mask = None if mask is None else tensor_argument(mask, "mask")
+    mask = None if mask is None else as_tensor(mask, "mask")
     if torch.compiler.is_compiling() and not is_transformed():
         return Quantized(*torch.ops.vqcore.quantize(x, codes, mask, packed, number))
     return Quantized(*_quantize(x, codes, mask, packed, number))

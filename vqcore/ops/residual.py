@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqcore.ops.arguments import Array, integer_argument, tensor_argument
-from vqcore.ops.assignment import Nearest
+from vqcore.ops.arguments import integer_argument
+from vqcore.ops.assignment import Nearest, search_rows
 from vqcore.ops.batching import mapped_first, register_vmap
 from vqcore.ops.codebooks import EUCLIDEAN, PreparedCodebook, search_operands
 from vqcore.ops.extension import define_op, working_dtype
 from vqcore.ops.validation import check_devices
+from vqcore.rows import Data, as_rows
 
 MAX_BEAM = 1024  # as in csrc/common/params.h
 
@@ -57,21 +58,29 @@ def _mapped(
 register_vmap("_residual_search", _mapped)
 
 
-def residual_nearest(x: Array, codebooks: Array | PreparedCodebook, *, beam: int = 1) -> Nearest:
+def residual_nearest(x: Data, codebooks: Data | PreparedCodebook, *, beam: int = 1) -> Nearest:
     """Each row's code in every stage, as `indices` (..., Q), and the squared norm of what is left.
 
     `x` is (..., d) and `codebooks` (Q, K, d), plain or prepared. With `beam=1` this equals a chain
     of `nearest` calls, each on `residual - code`. A wider beam keeps that many best partial sums
     from stage to stage, and never ends worse. Neither result carries a gradient.
     """
-    x = tensor_argument(x, "x")
-    if not isinstance(codebooks, PreparedCodebook):
-        codebooks = tensor_argument(codebooks, "codebooks")
+    if isinstance(codebooks, (list, tuple)):  # of stages, and not of chunks
+        stages = [as_rows(stage, "codebooks") for stage in codebooks]
+        if len(shapes := {tuple(stage.shape) for stage in stages}) != 1:
+            raise ValueError(f"codebooks must have one shape (K, d), got {sorted(shapes)}")
+        codebooks = torch.stack(stages)
+    elif not isinstance(codebooks, PreparedCodebook):
+        codebooks = as_rows(codebooks, "codebooks")
     codes, packed, metric = search_operands(codebooks, None)
     if codes.dim() != 3:
         raise ValueError(f"codebooks must have shape (Q, K, d), got {tuple(codes.shape)}")
     beam = integer_argument(beam, "beam", 1, MAX_BEAM)
-    return Nearest(*_search(x, [codes], packed, metric, beam, False)[:2])
+
+    def find(rows: Tensor, _: int | None) -> tuple[Tensor, ...]:
+        return _search(rows, [codes], packed, metric, beam, False)[:2]
+
+    return search_rows(x, codes, find, batched=False)
 
 
 def residual_quantize(

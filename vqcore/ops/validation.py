@@ -5,13 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from vqcore.ops.arguments import MAX_CODES, MAX_DIM, Array, check_elements
+from vqcore.ops.arguments import MAX_CODES
+from vqcore.rows.arrays import (
+    Array,
+    as_array,
+    as_tensor,
+    check_readable,
+    check_row_format,
+    dtype_name,
+)
 
 # Past this, sums of weighted squares could overflow float64.
 MAX_MAGNITUDE = 1e90
-
-_ROW_DTYPES = ("float32", "bfloat16", "float16", "float64")
-_INTEGER_DTYPES = ("bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 
 
 def _first(is_bad: Tensor) -> str:
@@ -31,49 +36,16 @@ def check_shape(shape: Sequence[int], name: str, expected: Sequence[int]) -> Non
         raise ValueError(f"{name} must have shape {tuple(expected)}, got {tuple(shape)}")
 
 
-def dtype_name(array: Array) -> str:
-    return (
-        str(array.dtype).removeprefix("torch.") if isinstance(array, Tensor) else array.dtype.name
-    )
-
-
-def check_readable(array: Array, name: str) -> None:
-    """Torch's own ops would run on for hours over too many elements, and crash on freed ones."""
-    if torch.compiler.is_compiling():
-        return
-    check_elements(array.shape, name)
-    if not isinstance(array, Tensor):
-        return
-    if array.layout != torch.strided:
-        raise ValueError(f"{name} must be dense, got {array.layout}")
-    if not torch._C._has_storage(array) or array.numel() == 0:  # torch.func's wrappers have none
-        return
-    needed = array.numel()
-    if not array.is_contiguous():
-        axes = zip(array.shape, array.stride(), strict=True)
-        needed = 1 + sum((size - 1) * stride for size, stride in axes)
-    held = array.untyped_storage().nbytes()
-    if (array.storage_offset() + needed) * array.itemsize > held:
+def check_not_a_column(x: object, k: int) -> None:
+    """A 1-D x is one row, which can make one cluster and no more."""
+    if isinstance(x, Array) and x.ndim == 1 and k > 1:
         raise ValueError(
-            f"{name}'s storage has {held} bytes, too few for its shape {tuple(array.shape)}: "
-            "it was freed or resized"
+            f"x must have shape (N, d), got {tuple(x.shape)}: to cluster single values, "
+            "pass x[:, None]"
         )
 
 
-def check_row_format(rows: Array, name: str, *, or_integers: bool = False) -> None:
-    """All that can be told of (..., d) rows without reading them."""
-    shape = tuple(rows.shape)
-    dtype = dtype_name(rows)
-    if dtype not in _ROW_DTYPES and not (or_integers and dtype in _INTEGER_DTYPES):
-        raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, got {dtype}")
-    if not shape or shape[-1] == 0:
-        raise ValueError(f"{name} must have shape (..., d) with d at least 1, got {shape}")
-    if shape[-1] > MAX_DIM:
-        raise ValueError(f"{name}'s last size d may be at most {MAX_DIM}, got {shape[-1]}")
-    check_readable(rows, name)
-
-
-def check_centroid_format(centroids: Array, *, or_integers: bool = False) -> None:
+def check_centroid_format(centroids: Array) -> None:
     shape = tuple(centroids.shape)
     if len(shape) not in (2, 3):
         raise ValueError(f"centroids must have shape (K, d) or (B, K, d), got {shape}")
@@ -81,17 +53,17 @@ def check_centroid_format(centroids: Array, *, or_integers: bool = False) -> Non
         raise ValueError(f"centroids must have at least one row, got shape {shape}")
     if shape[-2] > MAX_CODES:
         raise ValueError(f"centroids may have at most {MAX_CODES} rows, got {shape[-2]}")
-    check_row_format(centroids, "centroids", or_integers=or_integers)
+    check_row_format(centroids, "centroids")
 
 
-def check_weight_format(weights: object) -> None:
-    if weights is None:
-        return
-    if not isinstance(weights, Array):
-        raise TypeError(f"weights must be a tensor or an array, got {type(weights).__name__}")
+def weights_argument(given: object) -> Tensor | None:
+    if given is None:
+        return None
+    weights = as_array(given, "weights")
     if not dtype_name(weights).startswith(("float", "bfloat", "int", "uint", "bool")):
         raise ValueError(f"weights must be real numbers, got {dtype_name(weights)}")
     check_readable(weights, "weights")
+    return as_tensor(weights, "weights")
 
 
 def find_bad_rows(rows: Tensor) -> tuple[Tensor, str] | None:

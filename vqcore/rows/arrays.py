@@ -29,19 +29,6 @@ FLOATING_DTYPES = {
 _SHARED_SIZES = {"b": (1,), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8), "c": (8, 16)}
 
 
-def as_rows(x: Any, name: str = "x") -> Tensor:
-    """All the rows as one floating tensor, to be read only. Such a tensor is returned as it is."""
-    if type(x) is Tensor and x.is_floating_point():
-        return x
-    if is_chunked(x):
-        return torch.cat([torch.atleast_2d(as_rows(chunk, name)).flatten(0, -2) for chunk in x])
-    rows = as_tensor(x, name)
-    if rows.is_floating_point():
-        return rows
-    check_readable(rows, name)
-    return rows.to(floating_dtype(rows, name))
-
-
 def as_tensor(value: Any, name: str) -> Tensor:
     """In its own dtype. It is to be read only, as it shares even a read-only array's memory."""
     if type(value) is Tensor:
@@ -58,7 +45,7 @@ def as_array(value: Any, name: str) -> Array:
     """A tensor or an array as it is, unread. A data frame, a column or lists become an array."""
     check_unmasked(value, name)
     if isinstance(value, (Tensor, np.ndarray)):
-        return value
+        return np.asarray(value) if isinstance(value, np.matrix) else value
     if hasattr(value, "toarray"):
         raise TypeError(
             f"{name} is a sparse {type(value).__name__}: make it dense first, with {name}.toarray()"
@@ -74,7 +61,17 @@ def as_array(value: Any, name: str) -> Array:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a table of numbers, in equal rows: {error}") from None
     check_unmasked(table, name)
-    return table
+    return np.asarray(table)
+
+
+def as_data(x: Any, name: str) -> Data:
+    """Chunks as they are, and anything else as an array."""
+    return x if is_chunked(x) else as_array(x, name)
+
+
+def is_in_memory(x: object) -> bool:
+    """A kernel may read such rows in any order, and a copy of them is taken to be affordable."""
+    return isinstance(x, (Tensor, np.ndarray)) and not isinstance(x, np.memmap)
 
 
 def is_chunked(x: Any) -> bool:
@@ -82,7 +79,8 @@ def is_chunked(x: Any) -> bool:
     if isinstance(x, (Tensor, np.ndarray, str, bytes)):
         return False
     if not isinstance(x, (list, tuple)):
-        return isinstance(x, Iterable) and not (hasattr(x, "__array__") or hasattr(x, "toarray"))
+        is_table = hasattr(x, "columns") or hasattr(x, "to_numpy") or hasattr(x, "toarray")
+        return isinstance(x, Iterable) and not is_table
     while isinstance(x, (list, tuple)) and x:
         x = x[0]
     return not (x is None or isinstance(x, (Number, np.generic)))
@@ -114,6 +112,17 @@ def floating_dtype(rows: Array, name: str) -> torch.dtype:
     if (stored := dtype_name(rows)) not in FLOATING_DTYPES:
         raise ValueError(f"{name} must be float32, bfloat16, float16 or float64, got {stored}")
     return FLOATING_DTYPES[stored]
+
+
+def check_row_format(rows: Array, name: str) -> None:
+    """All that can be told of (..., d) rows without reading them."""
+    floating_dtype(rows, name)
+    shape = tuple(rows.shape)
+    if not shape or shape[-1] == 0:
+        raise ValueError(f"{name} must have shape (..., d) with d at least 1, got {shape}")
+    if shape[-1] > MAX_DIM:
+        raise ValueError(f"{name}'s last size d may be at most {MAX_DIM}, got {shape[-1]}")
+    check_readable(rows, name)
 
 
 def check_elements(shape: Sequence[int], name: str) -> None:

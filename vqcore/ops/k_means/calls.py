@@ -8,21 +8,20 @@ import torch
 from torch import Tensor
 
 from vqcore.errors import UserError, option
-from vqcore.ops.arguments import Array
 from vqcore.ops.k_means.fitting import fit, start_for
-from vqcore.ops.k_means.inputs import Data, as_array_if_table, as_floating, as_tensor
 from vqcore.ops.k_means.monitor import Checkpoints, Progress, watching
-from vqcore.ops.k_means.opening import open_problems
+from vqcore.ops.k_means.problem import open_problems
 from vqcore.ops.k_means.settings import Settings, checked_settings
 from vqcore.ops.ranks import Ranks
-from vqcore.ops.validation import check_centroid_format, check_rows, check_shape
+from vqcore.ops.validation import check_rows, check_shape
+from vqcore.rows import Data, Rows
 
 
 class Call:
     """Making one checks x, the weights and the `settings`, which must be alike on all ranks."""
 
     def __init__(
-        self, x: Data, weights: Array | None, batched: bool, ranks: Ranks, **settings: Any
+        self, x: Data | Rows, weights: Data | None, batched: bool, ranks: Ranks, **settings: Any
     ) -> None:
         with ranks.together():
             settings = checked_settings(**settings)
@@ -53,7 +52,7 @@ class Call:
         return self._fit([seed] * len(self.problems), progress, checkpoints)
 
     def lloyd(self, own_start: Tensor, progress: Progress = None) -> tuple[Tensor, ...]:
-        problems, dim, dtype, device = self.problems[0].layout
+        problems, (dim, dtype, device) = len(self.problems), self.problems[0].layout
         with self._ranks.together():
             expected = (problems,) * self._batched + (self._settings.k, dim)
             check_shape(own_start.shape, "centroids", expected)
@@ -83,11 +82,3 @@ class Call:
 
     def _joined(self, of_problems: Sequence[Tensor]) -> Tensor:
         return torch.stack(list(of_problems)) if self._batched else of_problems[0]
-
-
-def checked_start(centroids: object) -> Tensor:
-    centroids = as_array_if_table(centroids, "centroids")
-    if not isinstance(centroids, Array):
-        raise TypeError(f"centroids must be a tensor or an array, got {type(centroids).__name__}")
-    check_centroid_format(centroids, or_integers=True)
-    return as_floating(as_tensor(centroids, "centroids"), "centroids")

@@ -56,7 +56,7 @@ def _room_for_bounds(problem: Problem, centroids: Tensor) -> Tensor | None:
     if problem.layout.device.type != "cpu":
         return None
     width = _C.table_width(problem.layout.dim, problem.layout.dtype.itemsize, len(centroids))
-    fits = isinstance(problem.source, Tensor) or 2 * width * problem.count <= _MAX_TABLE_BYTES
+    fits = problem.rows.whole is not None or 2 * width * problem.count <= _MAX_TABLE_BYTES
     if width and fits and centroids.dtype == torch.float32:
         return torch.empty(problem.count, width, dtype=torch.int16, device="cpu")
     return torch.empty(problem.count, dtype=torch.float32, device="cpu")

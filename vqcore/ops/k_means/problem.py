@@ -1,6 +1,6 @@
-"""One k-means problem's rows on this rank, read a block at a time."""
+"""One k-means problem's rows and weights on this rank, and how a call's arguments become such."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,19 +8,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vqcore.ops.arguments import Array
 from vqcore.ops.k_means import steps
-from vqcore.ops.k_means.chunks import Layout
-from vqcore.ops.k_means.inputs import as_floating, as_tensor
 from vqcore.ops.ranks import Ranks
 from vqcore.ops.sums import cluster_sums
-from vqcore.ops.validation import find_bad_rows
-
-
-def block_rows(layout: Layout, k: int) -> int:
-    """Enough to pay for a call and for packing k centroids, and few enough to copy."""
-    rows = min(max(2**22 // layout.dim, 32 * k), 2**26 // layout.dim, 2**20)
-    return rows if layout.device.type == "cpu" else 4 * rows
+from vqcore.ops.validation import (
+    check_enough_rows,
+    check_not_a_column,
+    check_rows,
+    check_shape,
+    check_weights,
+    find_bad_rows,
+    weights_argument,
+)
+from vqcore.rows import Data, Layout, Rows, as_rows, open_rows
+from vqcore.rows.arrays import as_data, is_in_memory
+from vqcore.rows.opening import describe
+from vqcore.rows.source import block_rows
 
 
 class Block(NamedTuple):
@@ -32,18 +35,20 @@ class Block(NamedTuple):
 @dataclass
 class Problem:
     ranks: Ranks
-    layout: Layout
-    source: Tensor | Iterable[Array]  # (count, d) in memory, or its pieces
+    rows: Rows
     weights: Tensor | None  # (count,) float64
     counts: list[int]  # how many rows each rank has
     block_rows: int
+    is_checked: bool  # every value has been, which the first whole pass does on its way
+    index: int | None = None  # in its batch
 
-    # Set until every value has been checked, which the first whole pass does on its way.
-    name_row: Callable[[int], str] | None = None
+    @property
+    def layout(self) -> Layout:
+        return self.rows.layout
 
     @property
     def count(self) -> int:
-        return self.counts[self.ranks.rank]
+        return self.rows.count
 
     @property
     def first_row(self) -> int:
@@ -56,7 +61,7 @@ class Problem:
     @property
     def whole(self) -> Tensor | None:
         """All the rows, if one kernel can see them."""
-        return self.source if isinstance(self.source, Tensor) and self.ranks.size == 1 else None
+        return self.rows.whole if self.ranks.size == 1 else None
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float64) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.layout.device)
@@ -80,64 +85,88 @@ class Problem:
         return self.ranks.all_reduce(cluster_sums(values[:, None], labels, k)[0][:, 0])
 
     def blocks(self) -> Iterator[Block]:
-        start = 0
-        for rows in self._runs_of_rows():
-            span = slice(start, start + len(rows))
+        for span, rows in self.rows.blocks(self.block_rows):
             self._check(rows, range(span.start, span.stop))
             yield Block(span, rows, None if self.weights is None else self.weights[span])
-            start = span.stop
-        self.name_row = None
-
-    def take(self, places: Tensor) -> Tensor:
-        """This rank's rows at ascending places. Of a memory map, no others are read."""
-        rows, start = self.zeros(len(places), self.layout.dim, dtype=self.layout.dtype), 0
-        places = places.cpu()
-        for piece in self._pieces():
-            first, last = torch.searchsorted(places, torch.tensor([start, start + len(piece)]))
-            for at in range(first, last, self.block_rows):
-                among = slice(at, min(at + self.block_rows, int(last)))
-                rows[among] = as_tensor(piece[(places[among] - start).numpy()])
-            start += len(piece)
-        self._check(rows, places)
-        return rows
+        self.is_checked = True
 
     def collect(self, places: Tensor) -> Tensor:
-        """What each rank would `take`, on all ranks and in the centroids' dtype."""
-        with self.ranks.together():
-            rows = self.take(places).to(self.real)
-        return self.ranks.concatenate(rows)
+        """Each rank's rows at its ascending places, on all ranks and in the centroids' dtype."""
+        return self.ranks.concatenate(self._take(places).to(self.real))
 
     def subset(self, places: Tensor) -> "Problem":
-        """The rows that each rank would `take`, as a problem in memory."""
-        with self.ranks.together():
-            rows = self.take(places)
+        """Each rank's rows at its ascending places, as a problem in memory."""
+        rows = Rows.of(self._take(places))
         weights = None if self.weights is None else self.weights[places]
-        counts = self.ranks.lengths(len(rows), self.layout.device)
-        return replace(self, source=rows, weights=weights, counts=counts, name_row=None)
+        counts = self.ranks.lengths(rows.count, self.layout.device)
+        return replace(self, rows=rows, weights=weights, counts=counts, is_checked=True)
 
-    def _pieces(self) -> Iterable[Array]:
-        return [self.source] if isinstance(self.source, Tensor) else self.source
-
-    def _runs_of_rows(self) -> Iterator[Tensor]:
-        """Long pieces are cut and read where they lie. Short ones are copied together."""
-        held: list[Tensor] = []
-        held_rows = 0
-        for piece in self._pieces():
-            is_short = len(piece) * 16 < self.block_rows and len(piece) < self.count
-            if is_short and len(piece):
-                held.append(as_floating(as_tensor(piece)).clone())  # the next may overwrite it
-                held_rows += len(piece)
-            if held and (not is_short or held_rows * 2 >= self.block_rows):
-                yield torch.cat(held)
-                held, held_rows = [], 0
-            parts = 0 if is_short else -(len(piece) // -self.block_rows)
-            for part in range(parts):
-                start, stop = (len(piece) * end // parts for end in (part, part + 1))
-                yield as_floating(as_tensor(piece[start:stop]))
-        if held:
-            yield torch.cat(held)
+    def _take(self, places: Tensor) -> Tensor:
+        with self.ranks.together():
+            rows = self.rows.take(places)
+            self._check(rows, places)
+        return rows
 
     def _check(self, rows: Tensor, places: range | Tensor) -> None:
-        if self.name_row and (found := find_bad_rows(rows)):
-            is_bad, fault = found
-            raise ValueError(f"{self.name_row(int(places[int(is_bad.nonzero()[0])]))} {fault}")
+        if not self.is_checked and (found := find_bad_rows(rows)):
+            row = int(places[int(found[0].nonzero()[0])])
+            place = row if self.index is None else (self.index, row)
+            raise ValueError(f"row {place} of x {found[1]}")
+
+
+def open_problems(
+    x: Data | Rows, weights: Data | None, k: int, batched: bool, ranks: Ranks
+) -> tuple[list[Problem], tuple[int, ...]]:
+    """The problems, and the shape of this rank's labels. What is wrong on one rank raises on all.
+
+    Rows in memory are checked here. Of the others, only the shapes are looked at.
+    """
+    ranks.require_same({"batched": batched, "having weights": weights is not None})
+    with ranks.together():
+        given_weights = weights_argument(weights)
+        x = x if isinstance(x, Rows) else as_data(x, "x")
+        check_not_a_column(x, k if ranks.size == 1 else 1)
+        sources, shape = open_rows(x, batched=batched)
+        if is_in_memory(x):
+            whole = as_rows(x).detach().reshape(len(sources), -1, sources[0].layout.dim)
+            check_rows(whole if batched else whole[0], "x")
+            sources = [Rows.of(rows) for rows in whole]
+    size, layout = _common_form(sources, ranks)
+    if not sources:
+        sources, shape = [Rows([], 0, layout)] * size, (size,) * batched + (0,)
+    counts = ranks.lengths(sources[0].count, layout.device)
+    check_enough_rows(sum(counts), k)
+
+    each_weights: list[Tensor | None] = [None] * size
+    if given_weights is not None:
+        with ranks.together():
+            check_shape(given_weights.shape, "weights", shape)
+            wide = given_weights.detach().to(layout.device, torch.float64).contiguous()
+            wide = wide.view(size, sources[0].count)
+            check_weights(wide if batched else wide[0])
+        for index, kept in enumerate(ranks.all_reduce(wide.count_nonzero(1)).tolist()):
+            check_enough_rows(kept, k, weighted=True, problem=index if batched else None)
+        each_weights = list(wide)
+    block, is_checked = block_rows(layout, k), is_in_memory(x)
+    return [
+        Problem(ranks, rows, own, counts, block, is_checked, index if batched else None)
+        for index, (rows, own) in enumerate(zip(sources, each_weights, strict=True))
+    ], shape
+
+
+def _common_form(sources: list[Rows], ranks: Ranks) -> tuple[int, Layout]:
+    """The number of problems and their layout. A rank that has no chunk takes the others'."""
+    own = None
+    if sources:
+        layout = sources[0].layout
+        own = len(sources), layout._replace(device=torch.device(layout.device.type))
+    known = [(rank, form) for rank, form in enumerate(ranks.gather(own)) if form]
+    if not known:
+        raise ValueError("x has no chunks")
+    first, expected = known[0]
+    for rank, form in known:
+        if form != expected:
+            raise ValueError(
+                f"x has {describe(*expected)} on rank {first}, but {describe(*form)} on rank {rank}"
+            )
+    return (len(sources), layout) if sources else expected

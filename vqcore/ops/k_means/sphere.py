@@ -1,7 +1,6 @@
 """Spherical k-means is Euclidean k-means on unit rows, with the centroids made unit too."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -36,27 +35,18 @@ def unit_centroids(means: Tensor, if_zero: Tensor) -> Tensor:
 
 def unit_start(means: Tensor) -> Tensor:
     """Rows that cancel are equally far from every direction, so their centroid takes any."""
-    return unit_centroids(means, torch.eye(1, means.shape[1]).to(means))
-
-
-@dataclass
-class _UnitBlocks:
-    problem: Problem
-    dtype: torch.dtype
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (unit_rows(block.rows, self.dtype) for block in self.problem.blocks())
+    return unit_centroids(
+        means, torch.eye(1, means.shape[1], dtype=means.dtype, device=means.device)
+    )
 
 
 def on_sphere(problem: Problem, k: int, dtype: torch.dtype) -> Problem:
     """The same rows at unit length. A zero row has no direction, and gets no weight."""
-    source: Tensor | _UnitBlocks = _UnitBlocks(problem, dtype)
     with problem.ranks.together():
         has_direction = problem.zeros(problem.count, dtype=torch.bool)
         for block in problem.blocks():
             has_direction[block.span] = (block.rows.amax(1) > 0) | (block.rows.amin(1) < 0)
-        if isinstance(problem.source, Tensor):
-            source = unit_rows(problem.source, dtype)
+        rows = problem.rows.mapped(lambda rows: unit_rows(rows, dtype), dtype)
     weights = problem.weights
     if not all(problem.ranks.gather(bool(has_direction.all()))):
         weights = problem.weighted(has_direction.double())
@@ -65,5 +55,4 @@ def on_sphere(problem: Problem, k: int, dtype: torch.dtype) -> Problem:
                 f"only {kept} rows are not zero, fewer than the k = {k} clusters asked for: "
                 f"{option('metric', 'cosine')} needs rows that have a direction"
             )
-    layout = problem.layout._replace(dtype=dtype)
-    return replace(problem, layout=layout, source=source, weights=weights, name_row=None)
+    return replace(problem, rows=rows, weights=weights)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import time
 from dataclasses import replace
 from functools import partial
@@ -16,7 +17,7 @@ from vqcore.bench import machine, runner
 from vqcore.bench.cases import Case, gaussian
 from vqcore.bench.k_means import whole_runs
 from vqcore.bench.operation import Call, Contender
-from vqcore.bench.plan import OPERATIONS, Job
+from vqcore.bench.plan import OPERATIONS, Job, plan
 
 CPU = torch.device("cpu")
 KMEANS = OPERATIONS["kmeans"]
@@ -65,6 +66,16 @@ def test_recall_is_that_of_an_ivf_index_of_faiss():
     recall = (exact[:, :, None] == found[:, None]).any(2).double().mean().item()
     assert recall < 0.9
     assert judge_of(x, 100)((centroids, None))["recall"] == pytest.approx(recall, abs=1e-3)
+
+
+def test_all_that_goes_to_a_new_process_pickles(tmp_path):
+    np.save(tmp_path / "x.npy", np.zeros((4, 2)))
+    custom = {"shapes": ["4x2x2"], "data": tmp_path / "x.npy", "codes": 2}
+    cases = [
+        job.case for job in plan(["kmeans"], suites=["races"], fashion_mnist=tmp_path, **custom)
+    ]
+    *_, copies = pickle.loads(pickle.dumps([KMEANS.ours, KMEANS.peers, KMEANS.problem, cases]))
+    assert len(copies) == 6 and copies[-1].rows().shape == (4, 2)
 
 
 def process_number(problem):

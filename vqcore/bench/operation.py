@@ -16,6 +16,15 @@ from vqcore.ops.codebooks import metric_number
 OURS = "vqcore"
 
 
+class Work(NamedTuple):
+    """What the plain algorithm does in a call. One that prunes can seem to pass the ceiling."""
+
+    rows: int
+    flops: int  # two for each multiply-add
+    bytes: int  # each input read once, and each output written once
+    screened: bool = True  # its ceiling is the screen's arithmetic, not float32
+
+
 class Problem:
     """One case on its device: the same for every contender."""
 
@@ -27,19 +36,25 @@ class Problem:
     def codebook(self) -> Tensor:
         return self.case.codes(self.x, self.k).to(self.x)
 
+    def spread_rows(self, count: int) -> Tensor:
+        """The rows that a judge looks at: evenly spread, the last included."""
+        n = self.x.shape[-2]
+        return torch.linspace(n - 1, 0, min(count, n), dtype=torch.float64).round().long()
+
+    def ambiguous_share(self, codes: Tensor, metric: str = "euclidean") -> float:
+        return ambiguous(self.x, codes, metric_number(metric)).double().mean().item()
+
+    def search_work(self, passes: int = 1, codes: int | None = None) -> Work:
+        """Of `passes` searches of every row against K codes, or against `codes` of them."""
+        x, codes = self.x, codes or self.k
+        rows, code_bytes = x.shape[:-1].numel(), x.nbytes // x.shape[-2] * codes
+        moved = x.nbytes + code_bytes + 12 * rows
+        return Work(rows, passes * 2 * x.numel() * codes, passes * moved)
+
 
 class Call(NamedTuple):
     run: Callable[[], Any]  # the part that is timed
     setting: str | None = None  # what tuning chose
-
-
-class Work(NamedTuple):
-    """What the plain algorithm does in a call. One that prunes can seem to pass the ceiling."""
-
-    rows: int
-    flops: int  # two for each multiply-add
-    bytes: int  # each input read once, and each output written once
-    screened: bool = True  # its ceiling is the screen's arithmetic, not float32
 
 
 # Conversions and tuning, which are not timed. It takes the op's own kind of `Problem`.
@@ -104,19 +119,3 @@ class Operation:
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
     return tensor.float().contiguous().numpy()
-
-
-def spread_rows(total: int, count: int) -> Tensor:
-    """The rows that a judge looks at: evenly spread, the last included."""
-    return torch.linspace(total - 1, 0, min(count, total), dtype=torch.float64).round().long()
-
-
-def share_ambiguous(problem: Problem, codes: Tensor, metric: str = "euclidean") -> float:
-    return ambiguous(problem.x, codes, metric_number(metric)).double().mean().item()
-
-
-def search_work(problem: Problem, passes: int = 1, codes: int | None = None) -> Work:
-    """Of `passes` searches of every row against K codes, or against `codes` of them."""
-    x, codes = problem.x, codes or problem.k
-    rows, code_bytes = x.shape[:-1].numel(), x.nbytes // x.shape[-2] * codes
-    return Work(rows, passes * 2 * x.numel() * codes, passes * (x.nbytes + code_bytes + 12 * rows))

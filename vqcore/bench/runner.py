@@ -6,17 +6,17 @@ import signal
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache, partial
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from vqcore.bench import machine, timing
 from vqcore.bench.cases import Case
 from vqcore.bench.machine import Settings
-from vqcore.bench.operation import OURS, Call, Contender, Judge, Operation, Problem, Work
+from vqcore.bench.operation import OURS, Call, Contender, Judge, Problem, Work
 from vqcore.bench.plan import Job
 from vqcore.bench.processes import confine, in_new_process
 from vqcore.bench.records import Ceiling, Entry, Rates, Report, Result, summarize, worst_ratio
@@ -75,84 +75,74 @@ def _run_on(
     return ceiling, results, settings.repeats or max(job.operation.repeats for job in jobs)
 
 
-class _Outcome(NamedTuple):
-    version: str | None
-    setting: str | None
-    seconds: float
-    peak_bytes: int | None
-    output: Any
-
-
-def _first_call(contender: Contender, problem: Problem, limit: int = 0) -> tuple[Call, _Outcome]:
+def _first_call(contender: Contender, problem: Problem, limit: int = 0) -> tuple[Call, Entry, Any]:
+    """Also gives what the call returned. An alarm ends the process after `limit` seconds."""
     version, device = _import_version(contender.module), problem.x.device
     with timing.thread_limit(torch.get_num_threads()):
         timing.pause()
         call = contender.prepare(problem)
         if limit:
-            signal.alarm(limit)  # which ends the process
+            signal.alarm(limit)
         peak = timing.watch_peak(device)
         seconds, output = timing.time_once(call.run, device)
-        return call, _Outcome(version, call.setting or contender.setting, seconds, peak(), output)
+        entry = Entry(contender.name, contender.approximate, version, samples=[seconds])
+        entry.setting, entry.peak_bytes = call.setting or contender.setting, peak()
+    return call, entry, output
 
 
 def _isolated_call(
     contender: Contender, kind: type[Problem], case: Case, settings: Settings, limit: int
-) -> _Outcome:
+) -> tuple[Entry, Any]:
     confine()
     with settings.applied():
-        problem = kind(case, settings.device, settings.dtype)
-        return _first_call(contender, problem, limit)[1]
+        return _first_call(contender, kind(case, settings.device, settings.dtype), limit)[1:]
 
 
-@dataclass
 class _Runner:
     """A contender during one job."""
 
-    contender: Contender
-    operation: Operation
-    problem: Problem
-    settings: Settings
-    limit: int = 0  # seconds for an isolated call, or 0 for any time
-    output: Any = None
-    entry: Entry = field(init=False)
-    call: Call = field(init=False)
-
-    def __post_init__(self) -> None:
-        each = self.contender
-        self.entry = Entry(each.name, each.approximate, setting=each.setting)
+    def __init__(
+        self, job: Job, problem: Problem, settings: Settings, contender: Contender
+    ) -> None:
+        self._job, self._problem, self._settings = job, problem, settings
+        self._contender = contender
+        self.entry = Entry(contender.name, contender.approximate, setting=contender.setting)
+        self.limit = 0  # seconds for an isolated call, or 0 for any time
 
     def check(self, judge: Judge) -> None:
-        entry, isolated = self.entry, self.operation.isolated
+        metric, isolated = self._job.operation.metric, self._job.operation.isolated
         with self._turn():
             if isolated:
-                outcome = self._call_isolated()
+                self.entry, self.output = self._call_isolated()
             else:
-                self.call, outcome = _first_call(self.contender, self.problem)
-            entry.version, entry.setting, seconds, entry.peak_bytes, self.output = outcome
-            if not self.contender.baseline:
+                self._call, self.entry, self.output = _first_call(self._contender, self._problem)
+                if (
+                    self._settings.device.type != "cpu"
+                    or self.entry.samples[0] <= _LONG_CALL_SECONDS
+                ):
+                    self.entry.samples.clear()
+            if not self._contender.baseline:
                 score = judge(self.output)
                 if isinstance(score, dict):
-                    entry.figures, score = score, score.pop(self.operation.metric)
+                    self.entry.figures, score = score, score.pop(metric)
                 if not math.isfinite(score):
                     raise ArithmeticError(f"the result scores {score}")
-                entry.score = score
-            if isolated or (self.settings.device.type == "cpu" and seconds > _LONG_CALL_SECONDS):
-                entry.samples.append(seconds)
+                self.entry.score = score
         if isolated:  # its table may be many minutes away
-            said = entry.skipped or f"{seconds:.3g} s, {self.operation.metric} {entry.score:.6g}"
+            entry = self.entry
+            said = entry.skipped or f"{entry.samples[0]:.3g} s, {metric} {entry.score:.6g}"
             Progress().say(f"{entry.name}({entry.setting or ''}): {said}")
 
     def sample(self) -> None:
-        with self._turn():
-            if self.operation.isolated:
-                self.entry.samples.append(self._call_isolated().seconds)
-                return
-            with timing.thread_limit(self.settings.threads):
-                timing.pause()
-                self.entry.samples.append(timing.sample(self.call.run, self.settings.device))
+        with self._turn(), timing.thread_limit(self._settings.threads):
+            timing.pause()
+            if self._job.operation.isolated:
+                self.entry.samples += self._call_isolated()[0].samples
+            else:
+                self.entry.samples.append(timing.sample(self._call.run, self._settings.device))
 
-    def _call_isolated(self) -> _Outcome:
-        given = self.contender, self.operation.problem, self.problem.case, self.settings, self.limit
+    def _call_isolated(self) -> tuple[Entry, Any]:
+        given = self._contender, type(self._problem), self._job.case, self._settings, self.limit
         return in_new_process(partial(_isolated_call, *given), limit=self.limit)
 
     @contextmanager
@@ -182,7 +172,7 @@ def _run_job(job: Job, settings: Settings, ceiling: Ceiling) -> list[Result]:
     if reason := operation.why_unfit(problem):
         return [replace(blank, skipped=reason)]
 
-    runner = partial(_Runner, operation=operation, problem=problem, settings=settings)
+    runner = partial(_Runner, job, problem, settings)
     ladders = {
         mode: [runner(Contender(OURS, rung, OURS)) for rung in rungs]
         for mode, rungs in operation.ladders()

@@ -28,7 +28,7 @@ def bench(
         typer.Argument(
             metavar="[OP]...",
             help="Such as nearest or lloyd; see --list. Default: all of those. "
-            "mimi, and kmeans, which takes about an hour, run only when named.",
+            "kmeans, which takes about an hour, runs only when named.",
         ),
     ] = None,
     suite: Annotated[

@@ -1,7 +1,7 @@
 """Twenty iterations of Lloyd's algorithm, from the same random rows, and the seeding."""
 
-from collections.abc import Callable
 from functools import partial
+from pkgutil import resolve_name
 from typing import Any
 
 import numpy as np
@@ -9,19 +9,11 @@ import torch
 from torch import Tensor
 
 from vqcore.bench.cases import LARGE, REAL, gaussian
-from vqcore.bench.operation import (
-    Call,
-    Contender,
-    Operation,
-    Problem,
-    as_numpy,
-    search_work,
-    share_ambiguous,
-)
+from vqcore.bench.operation import Call, Contender, Operation, Problem, as_numpy
 from vqcore.bench.search.peers import tuned_faiss, tuned_torch
 from vqcore.ops import lloyd, nearest, seed_centroids
 
-ITERATIONS = 20
+_ITERATIONS = 20
 _MAX_ELKAN_BOUNDS = 1 << 29  # its N x K table, 2 GB
 
 
@@ -37,12 +29,12 @@ def _start(problem: Problem) -> Tensor:
 
 def _ours(problem: Problem) -> Call:
     x, start = problem.x, _start(problem)
-    return Call(lambda: lloyd(x, start, max_iters=ITERATIONS, tol=0).centroids)
+    return Call(lambda: lloyd(x, start, max_iters=_ITERATIONS, tol=0).centroids)
 
 
 def _estimator(estimator: type, problem: Problem, **options: Any) -> Call:
     x, start = as_numpy(problem.x), as_numpy(_start(problem))
-    model = estimator(problem.k, init=start, n_init=1, max_iter=ITERATIONS, tol=0, **options)
+    model = estimator(problem.k, init=start, n_init=1, max_iter=_ITERATIONS, tol=0, **options)
     return Call(lambda: model.fit(x).cluster_centers_)
 
 
@@ -63,7 +55,7 @@ def _sklearnex(problem: Problem) -> Call:
 def _faiss_options(problem: Problem) -> dict[str, int]:
     """By default faiss clusters a sample of 256 rows a centroid."""
     rows = problem.x.shape[-2]
-    return {"niter": ITERATIONS, "max_points_per_centroid": rows, "min_points_per_centroid": 1}
+    return {"niter": _ITERATIONS, "max_points_per_centroid": rows, "min_points_per_centroid": 1}
 
 
 def _faiss(problem: Problem) -> Call:
@@ -104,7 +96,7 @@ def _superkmeans(problem: Problem) -> Call:
         SuperKMeans,
         problem.k,
         x.shape[1],
-        iters=ITERATIONS,
+        iters=_ITERATIONS,
         n_threads=torch.get_num_threads(),
         sampling_fraction=1.0,
         max_points_per_cluster=len(x),
@@ -124,7 +116,7 @@ def _torch(problem: Problem) -> Call:
 
     def run() -> Tensor:
         centroids = start
-        for _ in range(ITERATIONS):
+        for _ in range(_ITERATIONS):
             labels = (search(x, centroids) + first_code).flatten()
             sums = rows.new_zeros(codes, rows.shape[1]).index_add_(0, labels, rows)
             counts = ones.new_zeros(codes).index_add_(0, labels, ones).view(*start.shape[:-1], 1)
@@ -134,33 +126,20 @@ def _torch(problem: Problem) -> Call:
     return Call(run, setting)
 
 
-def _flash(fit: Any, problem: Problem) -> Call:
-    start = _start(problem)
+def _flash(function: str, problem: Problem) -> Call:
+    fit, start = resolve_name(function), _start(problem)
     x, starts = (t.view(-1, *t.shape[-2:]) for t in (problem.x, start))
 
     def run() -> Tensor:
-        result = fit(x, problem.k, max_iters=ITERATIONS, tol=0.0, init_centroids=starts.clone())
+        result = fit(x, problem.k, max_iters=_ITERATIONS, tol=0.0, init_centroids=starts.clone())
         return result[1].view_as(start)
 
     return Call(run)
 
 
-def _flashlib(problem: Problem) -> Call:
-    from flashlib.primitives.kmeans import flash_kmeans_triton
-
-    return _flash(flash_kmeans_triton, problem)
-
-
-def _flashlib_cute(problem: Problem) -> Call:
-    from flashlib.primitives.kmeans import cutedsl_kmeans_Euclid
-
-    return _flash(cutedsl_kmeans_Euclid, problem)
-
-
-def _flash_kmeans(problem: Problem) -> Call:
-    from flash_kmeans import batch_kmeans_Euclid
-
-    return _flash(batch_kmeans_Euclid, problem)
+_flashlib = partial(_flash, "flashlib.primitives.kmeans:flash_kmeans_triton")
+_flashlib_cute = partial(_flash, "flashlib.primitives.kmeans:cutedsl_kmeans_Euclid")
+_flash_kmeans = partial(_flash, "flash_kmeans:batch_kmeans_Euclid")
 
 
 def _our_seeding(problem: Problem) -> Call:
@@ -180,14 +159,10 @@ def _inertia(problem: Problem, centroids: Any) -> float:
     return nearest(problem.x, centroids).distances.sum(dtype=torch.float64).item()
 
 
-def _inertia_after_lloyd(problem: Problem) -> Callable[[Any], float]:
+def _inertia_after_lloyd(problem: Problem, start: Any) -> float:
     """A start is judged by where the same Lloyd takes it."""
-
-    def judge(start: Any) -> float:
-        start = torch.as_tensor(start).to(problem.x.device, torch.float32)
-        return _inertia(problem, lloyd(problem.x, start, max_iters=ITERATIONS, tol=0).centroids)
-
-    return judge
+    start = torch.as_tensor(start).to(problem.x.device, torch.float32)
+    return _inertia(problem, lloyd(problem.x, start, max_iters=_ITERATIONS, tol=0).centroids)
 
 
 _PEERS = [
@@ -203,7 +178,7 @@ _PEERS = [
     Contender("flash-kmeans", _flash_kmeans, "flash_kmeans", "cuda", batches=True),
 ]
 _clustering = partial(
-    Operation, tolerance=0.005, ambiguous_share=share_ambiguous, batches=True, clusters=True
+    Operation, tolerance=0.005, ambiguous_share=Problem.ambiguous_share, batches=True, clusters=True
 )
 
 OPERATIONS = {
@@ -218,14 +193,14 @@ OPERATIONS = {
         },
         lambda problem: partial(_inertia, problem),
         metric="inertia",
-        work=partial(search_work, passes=ITERATIONS + 1),
+        work=partial(Problem.search_work, passes=_ITERATIONS + 1),
     ),
     "seed": _clustering(
         _our_seeding,
         [Contender("scikit-learn", _sklearn_seeding, "sklearn", "cpu")],
         {"quick": [gaussian(16384, 256, 64)], "real": REAL},
-        _inertia_after_lloyd,
+        lambda problem: partial(_inertia_after_lloyd, problem),
         metric="inertia_after_lloyd",
-        work=lambda problem: search_work(problem, 5, 2 * problem.k),  # the default rounds
+        work=lambda problem: problem.search_work(5, 2 * problem.k),  # the default rounds
     ),
 }

@@ -12,15 +12,7 @@ from vqcore import reference
 from vqcore.acceleration import accelerate
 from vqcore.bench.cases import Case
 from vqcore.bench.datasets import voice
-from vqcore.bench.operation import (
-    Call,
-    Contender,
-    Operation,
-    Problem,
-    Work,
-    search_work,
-    spread_rows,
-)
+from vqcore.bench.operation import Call, Contender, Operation, Problem, Work
 from vqcore.bench.quantize.residual import ORACLE_ROWS
 from vqcore.errors import UserError
 
@@ -63,7 +55,7 @@ def _encode(quantizer: Any, problem: Problem) -> Call:
 @torch.no_grad()
 def _wrong_frames(problem: Problem) -> Callable[[Any], float]:
     """Scores codes (Q, 1, T) by the share of sampled frames that differ in any stage."""
-    frames = spread_rows(len(problem.x), ORACLE_ROWS)
+    frames = problem.spread_rows(ORACLE_ROWS)
     expected = []
     for chain in _quantizer(problem).children():
         residual = chain.input_proj(_latents(problem))[0].T[frames]
@@ -76,7 +68,7 @@ def _wrong_frames(problem: Problem) -> Callable[[Any], float]:
 
 def _work(problem: Problem) -> Work:
     """The codes are half as wide as the latents."""
-    search = search_work(problem, problem.case.stages)
+    search = problem.search_work(problem.case.stages)
     return search._replace(flops=search.flops // 2, bytes=search.bytes // 2)
 
 

@@ -11,16 +11,7 @@ from torch import Tensor
 
 from vqcore import reference
 from vqcore.bench.cases import Case, gaussian, randn
-from vqcore.bench.operation import (
-    Call,
-    Contender,
-    Operation,
-    Problem,
-    Work,
-    as_numpy,
-    search_work,
-    spread_rows,
-)
+from vqcore.bench.operation import Call, Contender, Operation, Problem, Work, as_numpy
 from vqcore.bench.search.peers import cached_torch
 from vqcore.bench.timing import fastest
 from vqcore.nn import ResidualQuantizer
@@ -117,7 +108,7 @@ def _indices(problem: Problem, result: Any) -> Tensor:
 
 def _wrong_paths(problem: Problem) -> Callable[[Any], float]:
     """The share of sampled rows with any index that is not the float64 oracle's."""
-    rows = spread_rows(len(problem.x), ORACLE_ROWS)
+    rows = problem.spread_rows(ORACLE_ROWS)
     expected = reference.residual_nearest(problem.x[rows], _stages(problem))[0].cpu()
     return lambda result: (
         (_indices(problem, result)[rows] != expected).any(-1).double().mean().item()
@@ -136,7 +127,7 @@ def _squared_error(problem: Problem) -> Callable[[Any], float]:
 
 
 def _work(problem: Problem, beam: int = 1) -> Work:
-    return search_work(problem, 1 + beam * (problem.case.stages - 1))
+    return problem.search_work(1 + beam * (problem.case.stages - 1))
 
 
 _CODECS = (32, 1024, 128), (8, 2048, 256)  # the stages of EnCodec and of Mimi

@@ -6,15 +6,7 @@ import torch
 from torch import Tensor
 
 from vqcore.bench.cases import GRID, gaussian
-from vqcore.bench.operation import (
-    Call,
-    Contender,
-    Operation,
-    Problem,
-    Work,
-    search_work,
-    share_ambiguous,
-)
+from vqcore.bench.operation import Call, Contender, Operation, Problem, Work
 from vqcore.bench.search.nearest import wrong_rows
 from vqcore.bench.search.peers import tuned_torch
 from vqcore.nn import VectorQuantizer
@@ -81,7 +73,7 @@ def _lean_torch(problem: Problem) -> Call:
 
 def _work(problem: Problem) -> Work:
     """Beyond the search: the output, x again for the update, and x and two gradients."""
-    search = search_work(problem)
+    search = problem.search_work()
     return search._replace(bytes=search.bytes + 5 * problem.x.nbytes)
 
 
@@ -95,6 +87,6 @@ OPERATIONS = {
         {"quick": [gaussian(1024, 256, 64), gaussian(16384, 1024, 32)], "grid": GRID},
         wrong_rows,
         work=_work,
-        ambiguous_share=lambda problem, _: share_ambiguous(problem, problem.codebook),
+        ambiguous_share=lambda problem, _: problem.ambiguous_share(problem.codebook),
     )
 }

@@ -9,15 +9,7 @@ from torch import Tensor
 
 from vqcore import reference
 from vqcore.bench.cases import GRID, LARGE, REAL, Case, gaussian, randn
-from vqcore.bench.operation import (
-    Call,
-    Contender,
-    Operation,
-    Problem,
-    search_work,
-    share_ambiguous,
-    spread_rows,
-)
+from vqcore.bench.operation import Call, Contender, Operation, Problem
 from vqcore.bench.search import peers
 from vqcore.check.hostile import HOSTILE, Change
 from vqcore.ops import nearest, prepare
@@ -70,7 +62,7 @@ def wrong_rows(problem: Problem, **question: Any) -> Callable[[Any], float]:
     """Scores indices by the share of sampled rows that differ from the float64 oracle's."""
     x, codebook = problem.x, problem.codebook
     count = min(_ORACLE_ROWS // x.shape[:-2].numel(), _ORACLE_TERMS // codebook.numel())
-    rows = spread_rows(x.shape[-2], max(count, 32))
+    rows = problem.spread_rows(max(count, 32))
     expected = reference.nearest(x[..., rows, :], codebook, **question)[0].cpu()
     expected = expected.view(*x.shape[:-2], len(rows), -1)
 
@@ -103,8 +95,8 @@ def _question(
         rivals,
         suites,
         partial(wrong_rows, k=k, metric=metric),
-        work=search_work,
-        ambiguous_share=None if k else lambda each, _: share_ambiguous(each, each.codebook, metric),
+        work=Problem.search_work,
+        ambiguous_share=None if k else lambda each, _: each.ambiguous_share(each.codebook, metric),
         batches=True,
         least_codes=k or 1,
     )
@@ -131,6 +123,6 @@ OPERATIONS = {
         peers.PREPARED,
         {"quick": [gaussian(1, 2048, 256)], "few": _FEW},
         wrong_rows,
-        work=search_work,
+        work=Problem.search_work,
     ),
 }

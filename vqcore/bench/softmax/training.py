@@ -2,8 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,18 +23,17 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 _CUTOFFS = [(1 / 15, 1 / 3), (1 / 30, 1 / 6), (1 / 60, 1 / 15, 1 / 3), (1 / 150, 1 / 30, 1 / 6)]
 
 
+class Model(NamedTuple):
+    loss: Loss
+    parameters: list[Tensor]
+    exact: Loss  # the same model in float64
+    exact_gradients: Callable[[Tensor, Tensor], Sequence[Tensor]] | None = None  # of the parameters
+    setting: str | None = None
+
+
 class Step(NamedTuple):
     gradients: Sequence[Tensor | None]  # of the hidden rows, and then of the parameters
-    exact: Loss  # the same model in float64
-    exact_gradients: Callable[[Tensor, Tensor], Sequence[Tensor]] | None  # of the parameters
-
-
-@dataclass(frozen=True)
-class Training:
-    """With `updates`, a step includes plain SGD, at a rate too small to change a result."""
-
-    sparse: bool = False
-    updates: bool = False
+    model: Model
 
 
 def _targets(problem: Problem) -> Tensor:
@@ -43,29 +41,30 @@ def _targets(problem: Problem) -> Tensor:
     return zipf_words(len(problem.x), problem.k, generator).to(problem.x.device)
 
 
-def _step(
-    training: Training,
-    problem: Problem,
-    loss: Loss,
-    parameters: Iterable[Tensor],
-    exact: Loss,
-    exact_gradients: Callable[[Tensor, Tensor], Sequence[Tensor]] | None = None,
-) -> Callable[[], Step]:
+def _step(model: Model, problem: Problem, updates: bool) -> Call:
+    """With `updates`, a step includes plain SGD, at a rate too small to change a result."""
     hidden, target = problem.x.detach(), _targets(problem)
-    leaves = [leaf.requires_grad_() for leaf in (hidden, *parameters)]
-    optimizer = torch.optim.SGD(leaves[1:], lr=1e-12)
+    leaves = [leaf.requires_grad_() for leaf in (hidden, *model.parameters)]
+    optimizer = torch.optim.SGD(model.parameters, lr=1e-12)
 
     def step() -> Step:
-        if not training.updates:
-            gradients = torch.autograd.grad(loss(hidden, target), leaves, allow_unused=True)
-            return Step(gradients, exact, exact_gradients)
+        if not updates:
+            loss = model.loss(hidden, target)
+            return Step(torch.autograd.grad(loss, leaves, allow_unused=True), model)
         optimizer.zero_grad()
         hidden.grad = None
-        loss(hidden, target).backward()
+        model.loss(hidden, target).backward()
         optimizer.step()
-        return Step([leaf.grad for leaf in leaves], exact, exact_gradients)
+        return Step([leaf.grad for leaf in leaves], model)
 
-    return step
+    return Call(step, model.setting)
+
+
+def _fastest_step(
+    models: Callable[[Problem], list[Model]], updates: bool, problem: Problem
+) -> Call:
+    steps = [_step(model, problem, updates) for model in models(problem)]
+    return timing.fastest(lambda step: step.run(), steps, problem.x.device)
 
 
 def _gradients_in_float64(
@@ -90,91 +89,84 @@ def _reference(layer: HierarchicalSoftmax) -> Loss:
     return partial(reference.hierarchical_cross_entropy, **layer.state_dict())
 
 
-def _ours(training: Training, problem: Problem) -> Call:
+def _ours(sparse: bool, problem: Problem) -> list[Model]:
     layer = new_layer(problem.x, problem.k)
-    layer.sparse = training.sparse
-    exact = _reference(layer), partial(_gradients_in_float64, layer)
-    return Call(_step(training, problem, layer, layer.parameters(), *exact))
+    layer.sparse = sparse
+    exact_gradients = partial(_gradients_in_float64, layer)
+    return [Model(layer, list(layer.parameters()), _reference(layer), exact_gradients)]
 
 
-def _matmul_per_class(training: Training, problem: Problem) -> Call:
+def _in_torch(
+    layer: HierarchicalSoftmax,
+    by_class: ByClass,
+    word_logits: Callable[[Tensor, Tensor], Tensor],
+    word_parameters: list[Tensor],
+) -> list[Model]:
+    """`word_logits` takes the rows in the order of their classes, and those classes."""
+
+    def loss(hidden: Tensor, target: Tensor) -> Tensor:
+        classes = layer.word_class[target]
+        ordered, order = classes.sort()
+        logits = word_logits(hidden.index_select(0, order), ordered)
+        word_loss = F.cross_entropy(logits, by_class.place[target[order]])
+        class_logits = F.linear(hidden, layer.class_weight, layer.class_bias)
+        return F.cross_entropy(class_logits, classes) + word_loss
+
+    parameters = [layer.class_weight, layer.class_bias, *word_parameters]
+    return [Model(loss, parameters, _reference(layer))]
+
+
+def _matmul_per_class(problem: Problem) -> list[Model]:
     """Each class has parameters of its own: none is gathered, and an unused one costs nothing."""
     layer = new_layer(problem.x, problem.k)
     by_class = ByClass(layer)
     weights, biases = ([row.clone() for row in part] for part in (by_class.weight, by_class.bias))
 
-    def loss(hidden: Tensor, target: Tensor) -> Tensor:
-        classes = layer.word_class[target]
-        order = classes.argsort()
-        groups = hidden.index_select(0, order).split(classes.bincount().tolist())
-        logits = [
-            F.linear(rows, weights[i], biases[i]) for i, rows in enumerate(groups) if len(rows)
-        ]
-        class_logits = F.linear(hidden, layer.class_weight, layer.class_bias)
-        return F.cross_entropy(class_logits, classes) + F.cross_entropy(
-            torch.cat(logits), by_class.place[target[order]]
-        )
+    def logits(hidden: Tensor, classes: Tensor) -> Tensor:
+        groups = enumerate(hidden.split(classes.bincount().tolist()))
+        return torch.cat([F.linear(rows, weights[i], biases[i]) for i, rows in groups if len(rows)])
 
-    parameters = [layer.class_weight, layer.class_bias, *weights, *biases]
-    return Call(_step(training, problem, loss, parameters, _reference(layer)))
+    return _in_torch(layer, by_class, logits, [*weights, *biases])
 
 
-def _grouped_matmul(training: Training, problem: Problem) -> Call:
+def _grouped_matmul(problem: Problem) -> list[Model]:
     layer = new_layer(problem.x, problem.k)
     by_class = ByClass(layer, multiple=8)
     numbers = torch.arange(layer.num_classes, device=problem.x.device)
 
-    def loss(hidden: Tensor, target: Tensor) -> Tensor:
-        classes = layer.word_class[target]
-        ordered, order = classes.sort()
-        ends = torch.searchsorted(ordered, numbers, right=True, out_int32=True)
-        logits = F.grouped_mm(hidden.index_select(0, order), by_class.weight.mT, offs=ends)
-        class_logits = F.linear(hidden, layer.class_weight, layer.class_bias)
-        return F.cross_entropy(class_logits, classes) + F.cross_entropy(
-            logits + by_class.bias.index_select(0, ordered), by_class.place[target[order]]
-        )
+    def logits(hidden: Tensor, classes: Tensor) -> Tensor:
+        ends = torch.searchsorted(classes, numbers, right=True, out_int32=True)
+        products = F.grouped_mm(hidden, by_class.weight.mT, offs=ends)
+        return products + by_class.bias.index_select(0, classes)
 
-    parameters = [layer.class_weight, layer.class_bias, by_class.weight, by_class.bias]
-    return Call(_step(training, problem, loss, parameters, _reference(layer)))
+    return _in_torch(layer, by_class, logits, [by_class.weight, by_class.bias])
 
 
-def _module_step(
-    training: Training,
-    problem: Problem,
-    module: nn.Module,
-    loss: Callable[[nn.Module, Tensor, Tensor], Tensor],
-) -> Callable[[], Step]:
+def _of_module(module: nn.Module, loss: Callable[..., Tensor], setting: str | None = None) -> Model:
     def exact(hidden: Tensor, target: Tensor) -> Tensor:
         return loss(copy.deepcopy(module).double(), hidden, target)
 
-    return _step(training, problem, partial(loss, module.to(problem.x)), module.parameters(), exact)
+    return Model(partial(loss, module), list(module.parameters()), exact, setting=setting)
 
 
-def _adaptive(training: Training, problem: Problem) -> Call:
-    steps = {}
+def _adaptive(problem: Problem) -> list[Model]:
+    models = []
     for shares in _CUTOFFS:
         cutoffs = sorted({max(1, round(share * problem.k)) for share in shares})
-        module = nn.AdaptiveLogSoftmaxWithLoss(problem.x.shape[1], problem.k, cutoffs)
-        steps[f"cutoffs {cutoffs}"] = _module_step(
-            training, problem, module, lambda m, *a: m(*a).loss
-        )
-    setting = timing.fastest(lambda name: steps[name](), list(steps), problem.x.device)
-    return Call(steps[setting], setting)
+        module = nn.AdaptiveLogSoftmaxWithLoss(problem.x.shape[1], problem.k, cutoffs).to(problem.x)
+        models.append(_of_module(module, lambda m, *given: m(*given).loss, f"cutoffs {cutoffs}"))
+    return models
 
 
-def _full(training: Training, problem: Problem) -> Call:
-    module = nn.Linear(problem.x.shape[1], problem.k)
-    return Call(
-        _module_step(training, problem, module, lambda m, x, target: F.cross_entropy(m(x), target))
-    )
+def _full(problem: Problem) -> list[Model]:
+    module = nn.Linear(problem.x.shape[1], problem.k).to(problem.x)
+    return [_of_module(module, lambda m, x, target: F.cross_entropy(m(x), target))]
 
 
-def _fused_full(training: Training, problem: Problem) -> Call:
-    def loss(module: nn.Module, x: Tensor, target: Tensor) -> Tensor:
-        return vars(F)["linear_cross_entropy"](x, module.weight, target)
-
-    module = nn.Linear(problem.x.shape[1], problem.k, bias=False)
-    return Call(_module_step(training, problem, module, loss))
+def _fused_full(problem: Problem) -> list[Model]:
+    module = nn.Linear(problem.x.shape[1], problem.k, bias=False).to(problem.x)
+    fused = vars(F)["linear_cross_entropy"]
+    return [_of_module(module, lambda m, x, target: fused(x, m.weight, target))]
 
 
 def _wrong_gradients(problem: Problem) -> Callable[[Step], float]:
@@ -191,12 +183,12 @@ def _wrong_gradients(problem: Problem) -> Callable[[Step], float]:
 
     def judge(step: Step) -> float:
         """The share of wrong rows in the worst gradient. Only ours has its parameters' checked."""
-        (expected,) = torch.autograd.grad(step.exact(hidden, target), hidden)
+        (expected,) = torch.autograd.grad(step.model.exact(hidden, target), hidden)
         of_hidden, *of_parameters = step.gradients
         assert of_hidden is not None
         shares = [share_wrong(of_hidden[rows], expected * len(hidden) / len(problem.x))]
-        if step.exact_gradients:
-            exact = step.exact_gradients(problem.x, _targets(problem))
+        if step.model.exact_gradients:
+            exact = step.model.exact_gradients(problem.x, _targets(problem))
             shares += map(share_wrong, of_parameters, exact)
         return max(shares)
 
@@ -210,7 +202,7 @@ def _work(problem: Problem) -> Work:
     return Work(len(x), flops, 2 * (x.nbytes + problem.k * x[0].nbytes), screened=False)
 
 
-def _operation(training: Training) -> Operation:
+def _operation(sparse: bool = False, updates: bool = False) -> Operation:
     layers = {
         "torch": _matmul_per_class,
         "torch-grouped": _grouped_matmul,
@@ -219,12 +211,15 @@ def _operation(training: Training) -> Operation:
     }
     if hasattr(F, "linear_cross_entropy"):
         layers["linear-cross-entropy"] = _fused_full
-    peers = [Contender(name, partial(make, training)) for name, make in layers.items()]
-    return Operation(partial(_ours, training), peers, SUITES, _wrong_gradients, work=_work)
+    peers = [
+        Contender(name, partial(_fastest_step, make, updates)) for name, make in layers.items()
+    ]
+    ours = partial(_fastest_step, partial(_ours, sparse), updates)
+    return Operation(ours, peers, SUITES, _wrong_gradients, work=_work)
 
 
 OPERATIONS = {
-    "softmax": _operation(Training()),
-    "sparse_softmax": _operation(Training(sparse=True)),
-    "sparse_softmax_step": _operation(Training(sparse=True, updates=True)),
+    "softmax": _operation(),
+    "sparse_softmax": _operation(sparse=True),
+    "sparse_softmax_step": _operation(sparse=True, updates=True),
 }

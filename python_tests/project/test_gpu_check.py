@@ -6,6 +6,9 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import typer
+
+from vqcore import cli
 
 script = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "scripts/gpu_check")))
 
@@ -49,3 +52,29 @@ def test_a_part_that_hangs_is_ended(tmp_path):
 def test_the_parts_fit_in_ten_minutes(tmp_path, rehearse):
     reserved = sum(part.seconds for part in script.plan(tmp_path, rehearse))
     assert reserved <= script.TOTAL_SECONDS < 600
+
+
+def parse(words):
+    command = typer.main.get_command(cli.app)
+    while hasattr(command, "commands"):
+        command, words = command.commands[words[0]], words[1:]
+    command.make_context("vqcore", words)
+
+
+@pytest.mark.parametrize("rehearse", [False, True])
+def test_the_plan_names_commands_and_tests_that_exist(tmp_path, rehearse):
+    commands = [command for part in script.plan(tmp_path, rehearse) for command in part.commands]
+    ours = [each[each.index("vqcore") + 1 :] for each in commands if "vqcore" in each]
+    assert {words[0] for words in ours} == {"info", "check", "sentences", "dialogue", "bench"}
+    for words in ours:
+        parse(list(words))
+        if words[0] == "bench":
+            assert cli.main([*words, "--list"]) == 0, words
+    paths = {word.removeprefix("--ignore=") for each in commands for word in each}
+    tests = [script.ROOT / path for path in paths if path.startswith("python_tests/")]
+    assert tests and all(path.is_file() for path in tests)
+
+
+def test_it_brings_the_dependencies_that_the_machine_lacks():
+    names = " ".join(script.own_dependencies())
+    assert "typer" in names and "safetensors" in names and "torch" not in names

@@ -1,8 +1,8 @@
 """Progress on standard error: a bar on a terminal, occasional lines anywhere else."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
 from time import monotonic
 from typing import TypeVar
 
@@ -17,14 +17,19 @@ _SECONDS_BETWEEN_LINES = 30
 class Progress:
     def __init__(self, visible: bool = True) -> None:
         self._console = Console(stderr=True, quiet=not visible, markup=False, highlight=False)
+        self._time_left = bars.TimeRemainingColumn()
         self._bars = bars.Progress(
             bars.TextColumn("{task.description}", markup=False),
             bars.BarColumn(bar_width=20),
-            bars.TextColumn("{task.fields[status]}", markup=False),
+            bars.TaskProgressColumn(),
+            self._time_left,
+            bars.TextColumn("left{task.fields[remark]}", markup=False),
             console=self._console,
             transient=True,
             refresh_per_second=4,
             redirect_stdout=False,
+            speed_estimate_period=math.inf,  # one step may outlast any window
+            get_time=monotonic,
         )
 
     def say(self, line: str) -> None:
@@ -38,19 +43,18 @@ class Progress:
     def bar(self, label: str, total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
         """Gives a function to call, with a remark, after each step. Bars may nest."""
         outermost = not self._bars.tasks and self._console.is_interactive
-        task = self._bars.add_task(label, total=total, completed=done, status="")
-        started = last_line = monotonic()
-        steps = 0
+        number = self._bars.add_task(label, total=total, completed=done, remark="")
+        self._bars.advance(number, 0)  # so that the first step is timed too
+        task, last_line = self._bars.tasks[-1], 0.0
 
         def advance(remark: str) -> None:
-            nonlocal steps, last_line
-            steps += 1
-            now = monotonic()
-            left = timedelta(seconds=round((now - started) / steps * (total - done - steps)))
-            status = f"{(done + steps) / total:4.0%}, {left} left{remark and ', '}{remark}"
-            self._bars.update(task, advance=1, status=status)
-            if not self._console.is_interactive and now - last_line >= _SECONDS_BETWEEN_LINES:
-                self.say(f"{label}: {status.lstrip()}")
+            nonlocal last_line
+            remark = remark and f", {remark}"
+            self._bars.advance(number)
+            self._bars.update(number, remark=remark)
+            if (now := task.elapsed or 0) - last_line >= _SECONDS_BETWEEN_LINES:
+                left = self._time_left.render(task)
+                self.say_if_barless(f"{label}: {task.percentage:.0f}%, {left} left{remark}")
                 last_line = now
 
         if outermost:
@@ -58,7 +62,7 @@ class Progress:
         try:
             yield advance
         finally:
-            self._bars.remove_task(task)
+            self._bars.remove_task(number)
             if outermost:
                 self._bars.stop()
 

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 import torch
 from process_groups import LOOPBACK
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
 import vqcore
 from vqcore.cli import main
@@ -128,7 +129,7 @@ def test_a_finished_run_is_reported_and_another_refused(capsys):
     assert "holds a different run (--seed 0, not 1)" in capsys.readouterr().err
     save(NAMES[1], X[100:300].index_fill(0, torch.tensor(77), 0))
     assert main(words()) == 1
-    assert "its rows were different" in capsys.readouterr().err
+    assert "its rows were different: part-2.NPY has changed" in capsys.readouterr().err
     assert contents("out") == stored
 
 
@@ -141,7 +142,20 @@ def cut_safetensors(_):
     cut("more.safetensors", 25)
 
 
+def save_ten_times(name):
+    with Path(name).open("wb") as file:
+        for rows in X.split(60):
+            np.save(file, rows)
+
+
+def cut_after_the_rows(_):
+    save_file({"rows": X, "tags": torch.zeros(600).byte()}, "more.safetensors")
+    cut("more.safetensors", 25)
+
+
 FAULTS = {
+    "part-2.NPY is 14112 bytes longer than its header says": save_ten_times,
+    "more.safetensors is cut short after its rows": cut_after_the_rows,
     "part-2.NPY is cut short at row 198 of its 200": lambda name: cut(name, 25),
     "more.safetensors is cut short at row 598 of its 600": cut_safetensors,
     "part-2.NPY is not a .npy file, or is cut short before row 0": lambda name: os.truncate(
@@ -166,6 +180,96 @@ def test_a_bad_shard_is_named_before_anything_is_written(message, capsys):
     error = capsys.readouterr().err
     assert message in error and error.count("\n") == 1
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("rows", "ids", "size"),
+    [
+        (([20, 6], 0, 480), ([20], 480, 640), 640),  # sound
+        (([20, 6], 160, 640), ([20], 0, 160), 640),  # sound
+        (([21, 6], 0, 480), ([20], 480, 640), 640),
+        (([19, 6], 0, 480), ([20], 480, 640), 640),
+        (([20, 6], 0, 480), ([19], 480, 640), 640),
+        (([20, 6], 0, 480), ([20], 472, 632), 632),
+        (([20, 6], 8, 488), ([20], 488, 648), 648),
+        (([20, 6], 0, 480), ([20], 480, 640), 641),
+        (([20, 6], 0, 480), ([20], 480, 640), 639),
+        (([20.0, 6], 0, 480), ([20], 480, 640), 640),
+    ],
+)
+def test_a_safetensors_file_is_refused_where_its_own_library_refuses_it(rows, ids, size, capsys):
+    header = {
+        name: {"dtype": dtype, "shape": shape, "data_offsets": offsets}
+        for name, dtype, (shape, *offsets) in [("rows", "F32", rows), ("ids", "I64", ids)]
+    }
+    text = json.dumps(header).encode().ljust(256)
+    Path("a.safetensors").write_bytes((256).to_bytes(8, "little") + text + bytes(X.numpy())[:size])
+    status = main(words(files=["a.safetensors"]))
+    try:
+        stored = load_file("a.safetensors")["rows"]
+    except SafetensorError:
+        error = capsys.readouterr().err
+        assert status == 1 and error.startswith("vqcore: a.safetensors") and error.count("\n") == 1
+    else:
+        assert_holds("out", vqcore.kmeans(stored, 12, seed=0, max_iters=4))
+
+
+def replace_by_renaming(name):
+    save("other", X[100:300] + 1)
+    Path("other").replace(name)
+
+
+ACCIDENTS = {
+    "cut": lambda name: os.truncate(name, 200),
+    "deleted": lambda name: Path(name).unlink(),
+    "overwritten": lambda name: save(name, X[100:300] + 1),
+    "replaced": replace_by_renaming,
+}
+
+
+def at_the_first_checkpoint(monkeypatch, event):
+    def save_checkpoint(folder, state, real=run.ClusterFolder.save_checkpoint):
+        real(folder, state)
+        monkeypatch.setattr(run.ClusterFolder, "save_checkpoint", real)
+        event()
+
+    monkeypatch.setattr(run.ClusterFolder, "save_checkpoint", save_checkpoint)
+
+
+@pytest.mark.parametrize("accident", ACCIDENTS)
+def test_a_shard_that_changes_is_named_in_the_run_and_on_resuming(accident, monkeypatch, capsys):
+    os.utime(NAMES[1], (0, 0))  # whatever the clock's grain, a write now changes the time
+    at_the_first_checkpoint(monkeypatch, lambda: ACCIDENTS[accident](NAMES[1]))
+    for _ in "in the run", "on resuming":
+        assert main(words(files=["."])) == 1
+        (error,) = (line for line in capsys.readouterr().err.splitlines() if "vqcore:" in line)
+        assert NAMES[1] in error
+    save(NAMES[1], X[100:300])
+    assert main(words()) == 0
+    assert_holds("out", vqcore.kmeans(X, 12, seed=0, max_iters=4))
+
+
+def test_shards_may_move_but_not_grow_in_number(capsys):
+    main(words())
+    Path("moved").mkdir()
+    for name in NAMES:
+        Path(name).rename(f"moved/{name}")
+    assert main(words(files=["moved"])) == 0
+    save("moved/more.npy", X[:5])
+    assert main(words(files=["moved"])) == 1
+    assert "moved/more.npy is new" in capsys.readouterr().err
+
+
+def test_a_run_goes_on_with_its_own_settings(monkeypatch):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    save_file({"text": X, "image": -X}, "both.safetensors")
+    at_the_first_checkpoint(monkeypatch, interrupt)
+    assert main(words("--seed 3 --metric cosine --key text", files=["both.safetensors"])) == 130
+    assert main(words("--seed 0", files=["both.safetensors"])) == 1
+    assert main(words(files=["both.safetensors"])) == 0
+    assert_holds("out", vqcore.kmeans(X, 12, seed=3, metric="cosine", max_iters=4))
 
 
 @pytest.mark.parametrize(

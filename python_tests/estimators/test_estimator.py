@@ -3,6 +3,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 pytest.importorskip("sklearn")  # a GPU machine may lack it
 
@@ -70,6 +71,42 @@ def test_it_is_right_far_from_the_origin():
     fit = KMeans(2, init=x).fit(x)
     assert fit.predict(x).tolist() == [0, 1]
     assert fit.transform(x).tolist() == [[0, 1], [1, 0]]
+
+
+NOISE = np.random.default_rng(0).standard_normal((400, 64))
+HARD = {
+    "one direction": np.float32(1 + 0.003 * NOISE),
+    "last digits": np.float32(1 + 2e-7 * NOISE),
+    "far apart": 1e9 * (np.arange(400) % 2 - 0.4)[:, None] + NOISE,
+    "ties": np.float32(NOISE[:, :4] > 0),
+    "huge": np.float32(1e30 * NOISE),
+    "tiny": np.float32(1e-30 * NOISE),
+}
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("name", HARD)
+def test_every_method_agrees_where_rounding_matters(name, metric):
+    x = HARD[name]
+    model = KMeans(8, metric=metric, random_state=0).fit(x)
+    distances = model.transform(x)
+    assert np.array_equal(model.predict(x), model.labels_)
+    assert np.array_equal(distances.argmin(1), model.labels_)
+    rows, centres = np.float64(x)[:, None], np.float64(model.cluster_centers_)
+    if metric == "euclidean":
+        expected, noise = np.linalg.norm(rows - centres, axis=2), 0
+    else:
+        lengths = np.linalg.norm(rows, axis=2) * np.linalg.norm(centres, axis=1)
+        expected, noise = 1 - (rows * centres).sum(2) / np.where(lengths, lengths, 1), 2e-15
+    np.testing.assert_allclose(distances, expected, rtol=1e-6, atol=noise)
+    assert model.score(x) == pytest.approx(-model.inertia_, rel=1e-6, abs=400 * noise)
+
+
+def test_it_takes_tensors_and_chunks():
+    x = torch.from_numpy(X).bfloat16()
+    expected = KMeans(4, random_state=0).fit(x.float().numpy()).cluster_centers_
+    for given in x, x.float().requires_grad_(), x.split(70):
+        assert np.array_equal(KMeans(4, random_state=0).fit(given).cluster_centers_, expected)
 
 
 def test_a_grid_search_over_a_pipeline():

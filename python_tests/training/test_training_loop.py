@@ -121,10 +121,11 @@ def test_a_diverging_loss_stops_the_run_before_it_is_saved(tmp_path, weight):
 
 def test_progress_off_a_terminal_is_plain_lines_with_time_left(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "dumb")
-    clock = count(0, 20)
-    monkeypatch.setattr(progress_module, "monotonic", lambda: next(clock))
+    now = 0
+    monkeypatch.setattr(progress_module, "monotonic", lambda: now)
     with Progress().bar("[bold]work", total=10, done=5) as advance:
         for _ in range(3):
+            now += 20
             advance("loss 1")
     assert capsys.readouterr() == ("", "[bold]work: 70%, 0:01:00 left, loss 1\n")
 
@@ -138,4 +139,4 @@ def test_progress_on_a_terminal_is_a_bar(monkeypatch, capsys):
         advance("")
         progress._bars.refresh()  # instead of waiting for rich's timer
     out, err = capsys.readouterr()
-    assert not out and re.search(r"outer.*━.*50%, 0:00:\d\d left", err)
+    assert not out and re.search(r"outer.*━.*50%.*0:00:\d\d.* left", err)

@@ -12,6 +12,7 @@ from vqcore.ops.arguments import MAX_CODES, MAX_INT64
 
 
 def cluster(
+    context: typer.Context,
     files: Annotated[
         list[Path],
         typer.Argument(metavar="FILE...", help=".npy or .safetensors shards, or folders of them."),
@@ -44,7 +45,9 @@ def cluster(
 ) -> None:
     """Cluster rows that need not fit in memory. If it is stopped, the same command goes on."""
     settings = ClusterSettings(k, metric, sample, hierarchical, max_cluster_size, max_iters, seed)
-    figures = cluster_files(files, key, out, settings, device)
+    sources = {name: context.get_parameter_source(name) for name in context.params}
+    given = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
+    figures = cluster_files(files, key, out, settings, given, device)
     if figures is None:
         return
     if as_json:

@@ -1,7 +1,7 @@
 """A clustering run and its folder."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from io import BytesIO
@@ -19,7 +19,7 @@ from vqcore.ops.k_means.monitor import State
 from vqcore.ops.ranks import Ranks
 from vqcore.progress import Progress
 from vqcore.rows.shards import Shards
-from vqcore.training.folder import CHECKPOINT, CONFIG, RunConfig, RunFolder
+from vqcore.training.folder import CHECKPOINT, RunConfig, RunFolder, changed_settings
 from vqcore.training.parallel import join_ranks, own_part
 
 CENTROIDS, LABELS = "centroids.npy", "labels.npy"
@@ -44,13 +44,6 @@ class ClusterFolder(RunFolder):
     last_file = RESULT
     other_data = "its rows were different"
 
-    def name_changed_file(self, files: dict[str, str]) -> None:
-        """In the refusal that follows, if these are not the files of the run that is here."""
-        if (self.path / CONFIG).exists():
-            stored = self.read_config("cluster", ClusterSettings).data.get("files", {})
-            if fault := changed_file(stored, files):
-                self.other_data += f": {fault}"
-
 
 class _Checkpoints:
     """The first rank writes them, and all read them."""
@@ -73,12 +66,26 @@ class _Checkpoints:
 
 
 def cluster_files(
-    paths: Sequence[Path], key: str | None, out: Path, settings: ClusterSettings, device_name: str
+    paths: Sequence[Path],
+    key: str | None,
+    out: Path,
+    settings: ClusterSettings,
+    given: Collection[str],
+    device_name: str,
 ) -> dict[str, Any] | None:
-    """Starts the run, goes on with it or finds it finished. The first rank returns its figures."""
+    """Starts the run, goes on with it or finds it finished. The first rank returns its figures.
+
+    A run that has begun keeps its own settings, and only those named in `given` must agree.
+    """
     ranks, device = join_ranks(device_name)
     progress, folder = Progress(visible=ranks.rank == 0), ClusterFolder(out)
     with ranks.together():
+        begun = folder.begun("cluster", ClusterSettings)
+        if begun:
+            wanted = {name: value for name, value in asdict(settings).items() if name in given}
+            if changes := changed_settings(begun.settings, wanted):
+                raise folder.refusal(changes)
+            settings, key = begun.settings, key or begun.reading.get("key")
         shards = Shards(paths, key)
         if shards.count < settings.k:
             raise UserError(
@@ -86,15 +93,16 @@ def cluster_files(
             )
     ranks.require_same({"the number of rows": shards.count, "the settings": settings})
     options = {name: value for name, value in asdict(settings).items() if name != "seed"}
-    call = Call(
-        shards.rows(own_part(range(shards.count), ranks), device), None, False, ranks, **options
-    )
-    config = RunConfig("cluster", settings, identify(shards, ranks, progress), {})
+    own_rows = shards.rows(own_part(range(shards.count), ranks), device)
+    call = Call(own_rows, None, False, ranks, **options)
+    data = identify(shards, ranks, progress)
+    if begun and (fault := changed_file(begun.data.get("files", {}), data["files"])):
+        folder.other_data += f": {fault}"
+    config = RunConfig("cluster", settings, data, {}, reading={"key": key})
 
     with ExitStack() as claimed:
         with ranks.together():
             if ranks.rank == 0:
-                folder.name_changed_file(config.data["files"])
                 claimed.enter_context(folder.claim(config))
         with ranks.together():
             folder.check_visible()

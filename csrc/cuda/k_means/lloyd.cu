@@ -1,7 +1,7 @@
 // Lloyd's iterations. Each problem stops by itself on the device, where kernels skip it from then
 // on. The host queues iterations ahead, and only now and then asks whether any problem is left.
 #include "cuda/k_means/clusters.h"
-#include "cuda/k_means/far_rows.h"
+#include "cuda/k_means/refill.h"
 #include "cuda/k_means/statistics.h"
 #include "cuda/runtime/ops.h"
 #include "cuda/search/assign.h"

@@ -1,7 +1,7 @@
 // The steps of k-means one at a time, for rows that come in blocks. They keep no bounds.
 #include "common/philox.h"
 #include "cuda/k_means/clusters.h"
-#include "cuda/k_means/far_rows.h"
+#include "cuda/k_means/refill.h"
 #include "cuda/runtime/ops.h"
 #include "cuda/search/assign.h"
 

@@ -58,7 +58,7 @@ class Runtime {
   OP(reduce_candidates, ReduceCandidatesParams)          \
   OP(assign, AssignParams)                               \
   OP(tally, TallyParams)                                 \
-  OP(far_rows, FarRowsParams)                            \
+  OP(refill, RefillParams)                               \
   OP(uniform, UniformParams)                             \
   OP(tensor_core_sums, TensorCoreSumsParams)             \
   OP(cross_entropy, CrossEntropyParams)                  \

@@ -2,9 +2,14 @@
 // vqcore/ops/k_means runs the steps itself on rows that no one call can see. See also params.h.
 #pragma once
 
+#include <functional>
+
 #include "common/params.h"
 
 namespace vqcore {
+
+// Is told, on the launcher's thread, how many rounds or iterations are done. It may throw.
+using Watcher = std::function<void(int64_t)>;
 
 // vqcore.reference.lloyd is the definition. N >= K. The public op rejects non-finite input and
 // negative weights; given them, a launcher may return anything but stays within its arrays.
@@ -20,6 +25,8 @@ struct LloydParams {
   double* counts;        // out (B, K): the weight of each cluster
   double* inertia;       // out (B)
   int64_t* iterations;   // out (B)
+
+  const Watcher* watcher = nullptr;  // only if B is 1
 };
 
 // vqcore.reference.seed_centroids is the definition. Inputs as for Lloyd.
@@ -31,6 +38,8 @@ struct SeedParams {
   int64_t rounds;
   double oversampling;
   void* centroids;  // out (B, K, d) Real
+
+  const Watcher* watcher = nullptr;  // only if B is 1
 };
 
 // The last step of seeding alone: greedy k-means++ among weighted candidates, and Lloyd on them.
@@ -85,14 +94,14 @@ struct TallyParams {
   double* totals;  // in and out (K, d + kTotalsColumns)
 };
 
-// The rows that empty clusters move to: those of positive weight and distance, farthest first, then
-// lowest first, and never two equal ones. Equal rows must have equal distances.
-struct FarRowsParams {
+// The rows that empty clusters move to, by the rule of common/k_means/refill.h.
+struct RefillParams {
   Rows x;                   // (1, N, d)
   const double* weights;    // (N), or null for ones
   const double* distances;  // (N)
-  int64_t count;
-  int64_t* rows;  // out (count); -1 once there are no more
+  int64_t k;
+  const bool* is_empty;  // (K)
+  int64_t* rows;         // out (K); -1 for a cluster that stays
 };
 
 // philox_uniform at `first` and the indices that follow it.

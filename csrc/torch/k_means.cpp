@@ -1,4 +1,7 @@
 // Registers k-means and its steps. The schemas are in vqcore/ops/k_means/steps.py.
+#include "torch/watcher.h"
+
+// Python's header asks to come first.
 #include <cmath>
 #include <tuple>
 
@@ -13,9 +16,15 @@ void require_enough_rows(const RowsArgument& x, int64_t k) {
           " clusters asked for");
 }
 
+const Watcher* watcher_if(bool watched, const RowsArgument& x) {
+  if (!watched) return nullptr;
+  require(x.rows().batch == 1, "only one problem at a time can be watched");
+  return watcher_of_this_thread();
+}
+
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> lloyd(Tensor x, Tensor start,
                                                          OptionalTensor weights, int64_t max_iters,
-                                                         double tol) {
+                                                         double tol, bool watched) {
   const Operands in(x, start, "centroids");
   const int64_t k = in.codebook.count();
   require_enough_rows(in.x, k);
@@ -31,12 +40,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> lloyd(Tensor x, Tensor start,
          {in.x.rows(), data_or_null<double>(weights), k, max_iters, tol, in.working,
           centroids.mutable_data_ptr(), labels.mutable_data_ptr<int64_t>(),
           counts.mutable_data_ptr<double>(), inertia.mutable_data_ptr<double>(),
-          iterations.mutable_data_ptr<int64_t>()});
+          iterations.mutable_data_ptr<int64_t>(), watcher_if(watched, in.x)});
   return {centroids, labels, counts, inertia, iterations};
 }
 
 Tensor seed_centroids(Tensor x, int64_t k, OptionalTensor weights, int64_t seed, int64_t rounds,
-                      double oversampling, bool batched) {
+                      double oversampling, bool batched, bool watched) {
   const RowsArgument in(x, "x", batched);
   require_enough_rows(in, k);
   require(rounds >= 0, "rounds must be at least 0, got ", rounds);
@@ -47,7 +56,7 @@ Tensor seed_centroids(Tensor x, int64_t k, OptionalTensor weights, int64_t seed,
                              scalar_type_of(working_dtype(in.dtype(), Dtype::kFloat32)));
   launch(backend().seed_centroids, in,
          {in.rows(), data_or_null<double>(weights), k, uint64_t(seed), rounds, oversampling,
-          centroids.mutable_data_ptr()});
+          centroids.mutable_data_ptr(), watcher_if(watched, in)});
   return centroids;
 }
 
@@ -126,15 +135,17 @@ void tally(Tensor x, OptionalTensor weights, Tensor labels, OptionalTensor count
        writable<double>(in, totals, "totals", {k, in.dim() + kTotalsColumns}, ScalarType::Double)});
 }
 
-Tensor far_rows(Tensor x, OptionalTensor weights, Tensor distances, int64_t count) {
+Tensor refill(Tensor x, OptionalTensor weights, Tensor distances, Tensor is_empty) {
   const RowsArgument in = block_argument(x, "x");
-  require(count >= 0, "count must be at least 0, got ", count);
+  const int64_t k = is_empty.numel();
+  require(k >= 1, "is_empty must have an element for each cluster");
   weights = in.matching(weights, "weights", in.row_shape(), ScalarType::Double);
   distances = *in.matching(distances, "distances", in.row_shape(), ScalarType::Double);
-  Tensor rows = in.make({count}, ScalarType::Long);
-  launch(backend().far_rows, in,
-         {in.rows(), data_or_null<double>(weights), distances.const_data_ptr<double>(), count,
-          rows.mutable_data_ptr<int64_t>()});
+  is_empty = *in.matching(is_empty, "is_empty", {k}, ScalarType::Bool);
+  Tensor rows = in.make({k}, ScalarType::Long);
+  launch(backend().refill, in,
+         {in.rows(), data_or_null<double>(weights), distances.const_data_ptr<double>(), k,
+          is_empty.const_data_ptr<bool>(), rows.mutable_data_ptr<int64_t>()});
   return rows;
 }
 
@@ -157,7 +168,7 @@ VQCORE_REGISTER(VQCORE_LIBRARY, VQCORE_DISPATCH_KEY, library) {
   library.impl("_reduce_candidates", TORCH_BOX(&reduce_candidates));
   library.impl("_assign", TORCH_BOX(&assign));
   library.impl("_tally", TORCH_BOX(&tally));
-  library.impl("_far_rows", TORCH_BOX(&far_rows));
+  library.impl("_refill", TORCH_BOX(&refill));
   library.impl("_fill_uniform", TORCH_BOX(&fill_uniform));
 }
 

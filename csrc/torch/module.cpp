@@ -3,12 +3,15 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "common/k_means/lloyd.h"
 #include "cpu/k_means/assign.h"
 #include "cpu/k_means/auction.h"
 #include "cpu/runtime/dispatch.h"
+#include "torch/watcher.h"
 
 namespace {
 
+using vqcore::LloydRun;
 using vqcore::cpu::Auction;
 
 template <class T>
@@ -56,6 +59,62 @@ void bind_auction(pybind11::module_& module) {
       .def("labels", [](const Auction& auction) { return as_array(auction.labels()); });
 }
 
+// Steps that are written in Python, for the loop and the stopping rule that the kernels use.
+struct PythonSteps {
+  pybind11::object steps;
+
+  void assign() { steps.attr("assign")(); }
+  void update() { steps.attr("update")(); }
+  void refill() { steps.attr("refill")(); }
+  void reassign() { steps.attr("reassign")(); }
+  bool have_converged(LloydRun& run) { return vqcore::has_converged(run, *this); }
+  void report(LloydRun run, bool is_last) { steps.attr("report")(run, is_last); }
+
+  double shift() { return steps.attr("shift").cast<double>(); }
+  double variance() { return steps.attr("variance").cast<double>(); }
+  bool has_empty() { return steps.attr("has_empty")().cast<bool>(); }
+  double inertia() { return steps.attr("inertia")().cast<double>(); }
+};
+
+void bind_lloyd(pybind11::module_& module) {
+  pybind11::class_<LloydRun>(module, "LloydRun")
+      .def(pybind11::init<int64_t, double, bool>())
+      .def_readonly("max_iters", &LloydRun::max_iters)
+      .def_readwrite("iterations", &LloydRun::iterations)
+      .def_readwrite("least_inertia", &LloydRun::least_inertia)
+      .def_readwrite("without_gain", &LloydRun::without_gain);
+  module.def("iterate", [](LloydRun run, pybind11::object steps) {
+    PythonSteps adapted{steps};
+    vqcore::iterate(run, adapted);
+  });
+}
+
+// Returns op(*arguments), with `tell` as the op's Watcher. What `tell` raises would lose its type
+// in the dispatcher, so it goes round.
+pybind11::object watched(pybind11::function tell, pybind11::function op, pybind11::args arguments) {
+  std::exception_ptr failure;
+  const vqcore::Watcher watcher = [&](int64_t done) {
+    const pybind11::gil_scoped_acquire locked;
+    try {
+      tell(done);
+    } catch (const pybind11::error_already_set&) {
+      failure = std::current_exception();
+      throw std::runtime_error("stopped by its watcher");
+    }
+  };
+  const auto thread = pybind11::reinterpret_borrow<pybind11::dict>(PyThreadState_GetDict());
+  thread[vqcore::kWatcherKey] = pybind11::capsule(&watcher);
+  pybind11::object result;
+  try {
+    result = op(*arguments);
+  } catch (...) {
+    if (!failure) failure = std::current_exception();
+  }
+  thread.attr("pop")(vqcore::kWatcherKey, pybind11::none());
+  if (failure) std::rethrow_exception(failure);
+  return result;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
@@ -69,6 +128,8 @@ PYBIND11_MODULE(_C, module) {
   module.def("always_screen", [](bool always) { vqcore::cpu::always_screens = always; });
   module.def("table_width", &vqcore::cpu::table_width);
   bind_auction(module);
+  bind_lloyd(module);
+  module.def("watched", &watched);
   module.def("spin", [](bool narrow, int64_t steps) {
     const pybind11::gil_scoped_release unlocked;
     const auto& products = vqcore::cpu::kernels<float>().products;

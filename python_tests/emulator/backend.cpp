@@ -156,7 +156,7 @@ void poison_outputs(const TallyParams&) {}
 
 void poison_outputs(const TensorCoreSumsParams&) {}
 
-void poison_outputs(const FarRowsParams& p) { poison_output(p.rows, p.x, p.count, 8); }
+void poison_outputs(const RefillParams& p) { poison_output(p.rows, p.x, p.k, 8); }
 
 void poison_outputs(const UniformParams& p) { poison(p.draws, p.count * 8); }
 

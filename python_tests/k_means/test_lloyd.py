@@ -145,3 +145,12 @@ def test_the_raw_kernels_survive_what_the_checks_would_refuse(device, bad):
 def test_no_gradient_flows_to_the_start(device):
     x = torch.randn(30, 2, device=device)
     assert not vqcore.lloyd(x, x[:3].clone().requires_grad_()).centroids.requires_grad
+
+
+def test_rows_in_chunks_refill_as_the_reference_does(device):
+    x, weights = torch.randint(-2, 3, (150, 3)).float(), torch.rand(150) * (torch.rand(150) > 0.2)
+    start = torch.cat([100 + torch.rand(9, 3), torch.zeros(1, 3), 100 + torch.rand(9, 3)])
+    chunks = [chunk.to(device) for chunk in x.split(40)]
+    result = on(device, vqcore.lloyd, chunks, start, weights=weights, max_iters=1)
+    expected = reference.lloyd(x, start, weights=weights, max_iters=1)[0]
+    torch.testing.assert_close(result.centroids, expected)

@@ -80,7 +80,7 @@ def test_opcheck_of_the_ops_behind_the_public_ones():
         ("_reduce_candidates", (x[0], torch.rand(10).double(), 3, 7)),
         ("_assign", (x[0], codes[0], None, None, indices[0].clone(), x[0, :, 0].double(), None)),
         ("_tally", (x[0], None, indices[0], indices[1], None, torch.zeros(3, 8).double())),
-        ("_far_rows", (x[0], None, torch.rand(10).double(), 4)),
+        ("_refill", (x[0], None, torch.rand(10).double(), mask[0, :4])),
         ("_fill_uniform", (torch.zeros(5).double(), 1, 2, 3)),
     ]:
         torch.library.opcheck(getattr(torch.ops.vqcore, name).default, arguments)

@@ -1,7 +1,10 @@
-// Lloyd's iterations on rows in memory: the assign, update and refill steps, one after another.
+// The steps of common/k_means/lloyd.h for rows in memory.
+#include "common/k_means/lloyd.h"
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "cpu/k_means/assign.h"
 #include "cpu/k_means/means.h"
@@ -45,52 +48,27 @@ double mean_variance(const WeightedRows& x, Runtime& runtime) {
   return std::accumulate(parts.begin(), parts.end(), 0.0) / double(kept) / double(x.dim);
 }
 
+// One problem of the batch.
 template <class Real>
-class Lloyd {
+class LloydSteps {
  public:
-  Lloyd(const LloydParams& params, int64_t problem, Runtime& runtime)
-      : x_(params.x, params.weights, problem),
+  LloydSteps(const LloydParams& params, int64_t problem, Runtime& runtime)
+      : params_(params),
+        problem_(problem),
+        x_(params.x, params.weights, problem),
         k_(params.k),
         runtime_(runtime),
         centroids_(static_cast<Real*>(params.centroids) + problem * k_ * x_.dim),
         labels_(params.labels + problem * x_.count),
         counts_(params.counts + problem * k_),
+        previous_(k_ * x_.dim),
         distances_(x_.count),
         table_width_(sizeof(Real) == 4 ? table_width(x_.dim, element_size(x_.dtype), k_) : 0),
         bounds_(params.max_iters == 0 ? 0 : x_.count * greater<int64_t>(4, 2 * table_width_)),
-        means_(x_, k_, runtime) {}
+        means_(x_, k_, runtime),
+        variance_(params.tol > 0 ? mean_variance<Real>(x_, runtime) : 0) {}
 
-  // Returns the number of iterations, and leaves the counts and inertia of the last.
-  int64_t run(int64_t max_iters, double tol) {
-    const double small_shift = tol > 0 ? tol * mean_variance<Real>(x_, runtime_) : 0;
-    int64_t iterations = 0;
-    const Array<Real> previous(k_ * x_.dim);
-    assign(nullptr);
-    while (iterations < max_iters) {
-      ++iterations;
-      std::copy_n(centroids_, previous.size(), previous.data());
-      means_.update(labels_, centroids_);
-      refill();
-
-      double shift = 0;
-      for (int64_t at = 0; at < previous.size(); at += x_.dim) {
-        shift += kernels<Real>().reported_distance(&previous[at], centroids_ + at, x_.dim);
-      }
-      if (shift == 0) break;
-      assign(previous.data());
-      if (shift <= small_shift) {
-        count_up();
-        if (inertia_ == 0 || std::count(counts_, counts_ + k_, 0.0) == 0) return iterations;
-      }
-    }
-    count_up();
-    return iterations;
-  }
-
-  double inertia() const { return inertia_; }
-
- private:
-  void assign(const Real* previous) {
+  void assign(const Real* previous = nullptr) {
     assign_rows({x_,
                  rows_of(centroids_, k_, x_.dim),
                  previous,
@@ -99,24 +77,67 @@ class Lloyd {
                  distances_.data(),
                  {bounds_.data(), bounds_.data() ? table_width_ : 0}},
                 runtime_);
+    is_counted_ = false;
   }
 
-  // Empty clusters take, in order, the farthest rows that differ from each other.
+  void update() {
+    std::copy_n(centroids_, previous_.size(), previous_.data());
+    means_.update(labels_, centroids_);
+  }
+
   void refill() {
-    std::vector<int64_t> empty;
-    for (int64_t cluster = 0; cluster < k_; ++cluster) {
-      if (means_.is_empty(cluster)) empty.push_back(cluster);
-    }
-    if (empty.empty()) return;
-    const Array<int64_t> far(int64_t(empty.size()));
-    far_rows({x_, x_.weights, distances_.data(), far.size(), far.data()}, runtime_);
+    int64_t cluster = 0;
+    while (cluster < k_ && !means_.is_empty(cluster)) ++cluster;
+    if (cluster == k_) return;
+    const Array<bool> is_empty(k_);
+    const Array<int64_t> rows(k_);
+    for (cluster = 0; cluster < k_; ++cluster) is_empty[cluster] = means_.is_empty(cluster);
+    cpu::refill({x_, x_.weights, distances_.data(), k_, is_empty.data(), rows.data()}, runtime_);
     const RowReader<Real> read(x_);
-    for (int64_t i = 0; i < far.size() && far[i] >= 0; ++i) {
-      std::copy_n(read(far[i]), x_.dim, centroids_ + empty[i] * x_.dim);
+    for (cluster = 0; cluster < k_; ++cluster) {
+      if (rows[cluster] >= 0)
+        std::copy_n(read(rows[cluster]), x_.dim, centroids_ + cluster * x_.dim);
     }
   }
 
+  void reassign() {
+    shift_ = 0;
+    for (int64_t at = 0; at < previous_.size(); at += x_.dim) {
+      shift_ += kernels<Real>().reported_distance(&previous_[at], centroids_ + at, x_.dim);
+    }
+    if (shift_ != 0) assign(previous_.data());
+  }
+
+  bool have_converged(LloydRun& run) { return has_converged(run, *this); }
+
+  void report(const LloydRun& run, bool) {
+    iterations_ = run.iterations;
+    if (params_.watcher) (*params_.watcher)(run.iterations);
+  }
+
+  void write_results() {
+    count_up();
+    params_.inertia[problem_] = inertia_;
+    params_.iterations[problem_] = iterations_;
+  }
+
+  // What the stopping rule asks.
+  double shift() const { return shift_; }
+  double variance() const { return variance_; }
+
+  bool has_empty() {
+    count_up();
+    return std::count(counts_, counts_ + k_, 0.0) > 0;
+  }
+
+  double inertia() {
+    count_up();
+    return inertia_;
+  }
+
+ private:
   void count_up() {
+    if (std::exchange(is_counted_, true)) return;
     std::fill_n(counts_, k_, 0.0);
     inertia_ = 0;
     for (int64_t row = 0; row < x_.count; ++row) {
@@ -126,17 +147,23 @@ class Lloyd {
     }
   }
 
+  const LloydParams& params_;
+  const int64_t problem_;
   const WeightedRows x_;
   const int64_t k_;
   Runtime& runtime_;
   Real* centroids_;
   int64_t* labels_;
   double* counts_;
-  double inertia_ = 0;
+  const Array<Real> previous_;
   const Array<double> distances_;
   const int64_t table_width_;
   const Array<char> bounds_;
   Means<Real> means_;
+  const double variance_;
+  double shift_ = 0, inertia_ = 0;
+  bool is_counted_ = false;  // whether counts_ and inertia_ are those of the labels
+  int64_t iterations_ = 0;
 };
 
 }  // namespace
@@ -144,9 +171,9 @@ class Lloyd {
 void lloyd(const LloydParams& params, Runtime& runtime) {
   with_working_type(params.x.dtype, params.centroid_dtype, [&](auto real) {
     for_each_problem(runtime, params.x.batch, [&](int64_t problem) {
-      Lloyd<decltype(real)> solver(params, problem, runtime);
-      params.iterations[problem] = solver.run(params.max_iters, params.tol);
-      params.inertia[problem] = solver.inertia();
+      LloydSteps<decltype(real)> steps(params, problem, runtime);
+      iterate({params.max_iters, params.tol}, steps);
+      steps.write_results();
     });
   });
 }

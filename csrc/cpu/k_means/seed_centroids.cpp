@@ -86,6 +86,7 @@ Candidates<Real> sample_candidates(const WeightedRows& x, const SeedParams& para
       if (sampled[row]) chosen.push_back(row);
     }
     admit(first);
+    if (params.watcher) (*params.watcher)(round + 1);
   }
 
   // A copy of an earlier candidate owns no row. The first candidate always stays.

@@ -1,56 +1,55 @@
-// The rows that empty clusters move to.
+// The refill step, by one block for each problem.
 #pragma once
 
+#include "common/k_means/refill.h"
 #include "cuda/runtime/team.h"
 
 namespace vqcore::cuda {
 
-struct FarRow {
-  double distance;
-  int64_t row;
-};
+constexpr int kRefillThreads = 512;
 
-// Hands out one problem's rows to a whole block: farthest first, then lowest first, and never two
-// equal ones. A thread knows the farthest of the rows that it owns, those equal to its number
-// modulo the block's size, so a pick rereads one thread's rows. Spent rows get distance 0.
-class FarRows {
+// A thread knows the greatest claim among the rows that it owns, those equal to its number modulo
+// the block's size, so a pick rereads one thread's rows. Dropped rows get claim 0.
+class Claimants {
  public:
-  static constexpr int kOwners = 512;  // the size of the block
+  // `claims` is room for one a row, and may be `distances`.
+  VQ_DEVICE Claimants(const Rows& x, const double* weights, const double* distances, double* claims)
+      : x_(x), claims_(claims) {
+    for (int64_t row = threadIdx.x; row < x.count; row += kRefillThreads) {
+      claims[row] = refill_claim(weights ? weights[row] : 1, distances[row]);
+    }
+    own_ = greatest(threadIdx.x, kRefillThreads);
+  }
 
-  VQ_DEVICE FarRows(const Rows& x, const double* weights, double* distances)
-      : x_(x), weights_(weights), distances_(distances), own_(farthest(threadIdx.x, kOwners)) {}
+  VQ_DEVICE Claimant front() const { return block_greatest(own_); }
 
-  // Its distance is 0 if none is left.
-  VQ_DEVICE FarRow peek() const { return block_farthest(own_); }
-
-  VQ_DEVICE void spend(FarRow spent) {
-    const int owner = spent.row % kOwners;
-    if (threadIdx.x == 0) distances_[spent.row] = 0;
+  VQ_DEVICE void drop_with_copies(Claimant front) {
+    const int owner = front.row % kRefillThreads;
+    if (threadIdx.x == 0) claims_[front.row] = 0;
     __syncthreads();
-    const FarRow next = block_farthest(farthest(owner + threadIdx.x * kOwners, kOwners * kOwners));
+    const Claimant next = block_greatest(
+        greatest(owner + threadIdx.x * kRefillThreads, kRefillThreads * kRefillThreads));
     if (int(threadIdx.x) == owner) own_ = next;
 
-    // Its copies lie at the same distance.
-    if (own_.distance != spent.distance) return;
-    for (int64_t row = own_.row; row < x_.count; row += kOwners) {
-      if (distances_[row] == spent.distance && are_equal(row, spent.row)) distances_[row] = 0;
+    if (own_.claim != front.claim) return;
+    for (int64_t row = own_.row; row < x_.count; row += kRefillThreads) {
+      if (claims_[row] == front.claim && are_equal(row, front.row)) claims_[row] = 0;
     }
-    own_ = farthest(threadIdx.x, kOwners);
+    own_ = greatest(threadIdx.x, kRefillThreads);
   }
 
  private:
-  VQ_DEVICE FarRow farthest(int64_t first, int64_t stride) const {
-    FarRow best{0, 0};
+  VQ_DEVICE Claimant greatest(int64_t first, int64_t stride) const {
+    Claimant best{0, 0};
     for (int64_t row = first; row < x_.count; row += stride) {
-      const double distance = !weights_ || weights_[row] > 0 ? distances_[row] : 0;
-      if (distance > best.distance) best = {distance, row};
+      if (claims_[row] > best.claim) best = {claims_[row], row};
     }
     return best;
   }
 
-  static VQ_DEVICE FarRow block_farthest(FarRow own) {
-    const double distance = block_reduce(own.distance, Greatest{});
-    return {distance, block_reduce(own.distance == distance ? own.row : INT64_MAX, Least{})};
+  static VQ_DEVICE Claimant block_greatest(Claimant own) {
+    const double claim = block_reduce(own.claim, Greatest{});
+    return {claim, block_reduce(own.claim == claim ? own.row : INT64_MAX, Least{})};
   }
 
   VQ_DEVICE bool are_equal(int64_t a, int64_t b) const {
@@ -64,9 +63,19 @@ class FarRows {
   }
 
   const Rows x_;
-  const double* weights_;
-  double* distances_;
-  FarRow own_;
+  double* claims_;
+  Claimant own_;
 };
+
+// All the block's threads call move(cluster, row) together.
+template <class IsEmpty, class Move>
+VQ_DEVICE void block_refill(int64_t k, IsEmpty is_empty, Claimants queue, Move move) {
+  int64_t own = threadIdx.x;
+  const auto next_empty = [&](int64_t from) {
+    while (own < k && (own < from || !is_empty(own))) own += kRefillThreads;
+    return block_reduce(own, Least{});
+  };
+  refill_empty_clusters(k, next_empty, queue, move);
+}
 
 }  // namespace vqcore::cuda

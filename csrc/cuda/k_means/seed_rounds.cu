@@ -227,6 +227,7 @@ Candidates sample_candidates(const SeedParams& params, Runtime& runtime) {
   sampler.draw_first();
   for (int64_t round = 0; sampler.draw_round(round); ++round) {
     if (runtime.interrupted()) return {};
+    if (params.watcher) (*params.watcher)(round + 1);
   }
   return sampler.candidates();
 }

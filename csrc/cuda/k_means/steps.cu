@@ -48,23 +48,15 @@ __global__ void __launch_bounds__(kBlock)
   }
 }
 
-// One block. `unspent` is room for a copy of the distances.
-__global__ void __launch_bounds__(FarRows::kOwners, 1)
-    far_rows_kernel(FarRowsParams params, double* unspent) {
-  for (int64_t row = threadIdx.x; row < params.x.count; row += FarRows::kOwners) {
-    unspent[row] = params.distances[row];
-  }
-  FarRows rows(params.x, params.weights, unspent);
-  int64_t taken = 0;
-  for (; taken < params.count; ++taken) {
-    const FarRow far = rows.peek();
-    if (far.distance == 0) break;
-    if (threadIdx.x == 0) params.rows[taken] = far.row;
-    rows.spend(far);
-  }
-  for (taken += threadIdx.x; taken < params.count; taken += FarRows::kOwners) {
-    params.rows[taken] = -1;
-  }
+// One block. `claims` is room for one a row.
+__global__ void __launch_bounds__(kRefillThreads, 1)
+    refill_rows_kernel(RefillParams params, double* claims) {
+  block_refill(
+      params.k, [&](int64_t cluster) { return params.is_empty[cluster]; },
+      Claimants(params.x, params.weights, params.distances, claims),
+      [&](int64_t cluster, int64_t row) {
+        if (threadIdx.x == 0) params.rows[cluster] = row;
+      });
 }
 
 __global__ void __launch_bounds__(kBlock) uniform_kernel(UniformParams params) {
@@ -104,11 +96,12 @@ void tally(const TallyParams& params, Runtime& runtime) {
   add(params.labels, 1);
 }
 
-void far_rows(const FarRowsParams& params, Runtime& runtime) {
-  double* unspent;
-  const Workspace workspace = allocate(runtime, array(unspent, params.x.count));
-  launch(far_rows_kernel, 1, FarRows::kOwners, sizeof(ReductionShared), runtime.stream(), params,
-         unspent);
+void refill(const RefillParams& params, Runtime& runtime) {
+  double* claims;
+  const Workspace workspace = allocate(runtime, array(claims, params.x.count));
+  fill_bytes(params.rows, 0xff, params.k * sizeof(int64_t), runtime.stream());
+  launch(refill_rows_kernel, 1, kRefillThreads, sizeof(ReductionShared), runtime.stream(), params,
+         claims);
 }
 
 void uniform(const UniformParams& params, Runtime& runtime) {

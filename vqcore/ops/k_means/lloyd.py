@@ -1,12 +1,15 @@
-"""Lloyd's iterations: assign, update and refill, in one pass over the rows each."""
+"""Lloyd's steps over blocks and ranks, in one pass over the rows each.
 
-import math
+The loop that runs them, its stopping rule and the refill's rule are in csrc/common/k_means/.
+"""
+
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+import vqcore._C as _C
 from vqcore.ops.k_means import steps
 from vqcore.ops.k_means.capacity import CappedLabels
 from vqcore.ops.k_means.labels import Labels, NearestLabels
@@ -17,8 +20,7 @@ from vqcore.ops.k_means.settings import Settings
 from vqcore.ops.k_means.sphere import unit_centroids
 from vqcore.ops.k_means.variance import mean_variance
 
-# Under a cap the labels are only near the best, and may never stand still.
-_ITERATIONS_WITHOUT_GAIN = 3
+_SAVED_OF_A_RUN = "iterations", "least_inertia", "without_gain"
 
 
 class Fit(NamedTuple):
@@ -41,121 +43,117 @@ def lloyd_problem(
     settings: Settings,
     monitor: Monitor,
     resumed: State | None = None,
-    stage: str = "lloyd",
 ) -> Fit:
     """A spherical problem's rows must be unit already, and its distances stay Euclidean."""
-    is_plain = not (settings.is_spherical or binding_cap(problem, settings) or monitor.is_watching)
+    is_plain = not (settings.is_spherical or binding_cap(problem, settings) or monitor.saves)
     if is_plain and problem.whole is not None:
-        options = problem.weights, settings.max_iters, settings.tol
-        return Fit(*steps.whole_lloyd(problem.whole, start, *options))
+        arguments = problem.whole, start, problem.weights, settings.max_iters, settings.tol
+        return Fit(*monitor.follow("lloyd", settings.max_iters, steps.whole_lloyd, *arguments))
 
-    run = _Lloyd(problem, start, settings, resumed)
-    monitor.report(stage, run.iterations, settings.max_iters)
-    run.assign(start)
-    if resumed:
-        run.means.totals = resumed["totals"].to(start.device)
-    while run.iterations < settings.max_iters:
-        monitor.save(stage, **run.state())
-        is_finished = run.iterate()
-        monitor.report(stage, run.iterations, settings.max_iters)
-        if is_finished:
-            break
-    return run.result()
+    block_steps = _BlockSteps(problem, start, settings, monitor, resumed or {})
+    monitor.report("lloyd", block_steps.run.iterations, settings.max_iters)
+    _C.iterate(block_steps.run, block_steps)
+    return block_steps.result()
 
 
-class _Lloyd:
+class _BlockSteps:
+    """What csrc/common/k_means/lloyd.h calls, and what its stopping rule asks."""
+
+    shift: float
+
     def __init__(
-        self, problem: Problem, start: Tensor, settings: Settings, resumed: State | None
+        self, problem: Problem, start: Tensor, settings: Settings, monitor: Monitor, resumed: State
     ) -> None:
-        self._problem, self._settings, self._is_counted = problem, settings, False
-        state = resumed or {"iterations": 0, "least_inertia": math.inf, "without_gain": 0}
-        self.iterations: int = state["iterations"]
-        self._least_inertia, self._without_gain = state["least_inertia"], state["without_gain"]
+        self._problem, self._settings, self._monitor = problem, settings, monitor
+        self._centroids, self._resumed = start, resumed
+        cap = binding_cap(problem, settings)
+        self.run = _C.LloydRun(settings.max_iters, settings.tol, cap is not None)
+        for name in resumed.keys() & _SAVED_OF_A_RUN:
+            setattr(self.run, name, resumed[name])
         self._labels: Labels
-        if cap := binding_cap(problem, settings):
+        if cap:
             self._labels = CappedLabels(problem, len(start), cap)
-            self._labels.next_prices = state.get("prices", self._labels.next_prices)
+            self._labels.next_prices = resumed.get("prices", self._labels.next_prices)
         else:
             self._labels = NearestLabels(problem, start, will_move=settings.max_iters > 0)
-        self.means = Means(problem, self._labels.labels, len(start), start.dtype)
+        self._means = Means(problem, self._labels.labels, len(start), start.dtype)
         wants_variance = settings.tol > 0 and settings.max_iters > 0
-        self._small_shift = settings.tol * mean_variance(problem) if wants_variance else 0.0
+        self.variance = mean_variance(problem) if wants_variance else 0.0
 
-    def assign(self, centroids: Tensor) -> None:
-        self._labels.move_to(centroids)
-        self.means.follow(self._relabelled_blocks())
-        self._is_counted = True
+    def assign(self) -> None:
+        self._relabel(are_counted=False)
+        if self._resumed:  # totals that have followed the rows are rounded otherwise than new ones
+            self._means.totals = self._resumed["totals"].to(self._centroids.device)
+        if self.run.iterations < self.run.max_iters:
+            self._save()
 
-    def iterate(self) -> bool:
-        """Returns whether to stop."""
-        self.iterations += 1
+    def update(self) -> None:
         previous = self._labels.centroids
-        centroids = self.means.centroids(if_empty=previous)
+        self._centroids = self._means.centroids(if_empty=previous)
         if self._settings.is_spherical:
-            centroids = unit_centroids(centroids, if_zero=previous)
-        self._refill(centroids)
-        shift = (centroids.double() - previous).square_().sum().item()
-        if shift == 0:
-            return True
-        self.assign(centroids)
-        if isinstance(self._labels, CappedLabels) and self._has_stopped_gaining():
-            return True
-        return shift <= self._small_shift and not self._can_refill()
+            self._centroids = unit_centroids(self._centroids, if_zero=previous)
 
-    def state(self) -> State:
-        state = {
-            "centroids": self._labels.centroids,
-            "totals": self.means.totals,
-            "iterations": self.iterations,
-            "least_inertia": self._least_inertia,
-            "without_gain": self._without_gain,
-        }
-        if isinstance(self._labels, CappedLabels):
-            state["prices"] = self._labels.opening_prices
-        return state
+    def refill(self) -> None:
+        """The kernel chooses in each block, and then among the rows that it chose."""
+        if not self.has_empty():
+            return
+        problem, is_empty = self._problem, self._means.is_empty
+        best = problem.zeros(0, 2 + problem.layout.dim)  # each row follows its weight and distance
+
+        def choose(table: Tensor) -> Tensor:
+            return steps.refill(table[:, 2:], table[:, 0], table[:, 1], is_empty)
+
+        with problem.ranks.together():
+            for span, rows, weights in problem.blocks():
+                distances = self._labels.distances[span]
+                places = _in_row_order(steps.refill(rows, weights, distances, is_empty))
+                own = problem.zeros(len(places)) + 1 if weights is None else weights[places]
+                best = torch.cat([best, torch.column_stack([own, distances[places], rows[places]])])
+                best = best[_in_row_order(choose(best))]
+        best = problem.ranks.concatenate(best)
+        chosen = choose(best)
+        self._centroids[chosen >= 0] = best[chosen[chosen >= 0], 2:].to(self._centroids.dtype)
+
+    def reassign(self) -> None:
+        self.shift = (self._centroids.double() - self._labels.centroids).square_().sum().item()
+        if self.shift != 0:
+            self._relabel(are_counted=True)
+
+    def report(self, run: "_C.LloydRun", is_last: bool) -> None:
+        self.run = run
+        self._monitor.report("lloyd", run.iterations, run.max_iters)
+        if not is_last:
+            self._save()
+
+    def has_empty(self) -> bool:
+        return bool(self._means.is_empty.any())
+
+    def inertia(self) -> float:
+        return self._labels.inertia().item()
 
     def result(self) -> Fit:
         problem, found = self._problem, self._labels
         counts = problem.sum_by_label(problem.weights, found.labels, len(found.centroids))
-        iterations = found.labels.new_tensor(self.iterations)
+        iterations = found.labels.new_tensor(self.run.iterations)
         prices = found.next_prices if isinstance(found, CappedLabels) else None
         return Fit(found.centroids, found.labels, counts, found.inertia(), iterations, prices)
 
-    def _relabelled_blocks(self) -> Iterator[tuple[Block, Tensor | None]]:
-        for block in self._problem.blocks():
-            counted = self._labels.labels[block.span].clone() if self._is_counted else None
-            self._labels.assign(block)
-            yield block, counted
+    def _save(self) -> None:
+        state = {name: getattr(self.run, name) for name in _SAVED_OF_A_RUN}
+        if isinstance(self._labels, CappedLabels):
+            state["prices"] = self._labels.opening_prices
+        self._monitor.save("lloyd", centroids=self._centroids, totals=self._means.totals, **state)
 
-    def _has_stopped_gaining(self) -> bool:
-        inertia = self._labels.inertia().item()
-        self._without_gain = 0 if inertia < self._least_inertia else self._without_gain + 1
-        self._least_inertia = min(self._least_inertia, inertia)
-        return self._without_gain >= _ITERATIONS_WITHOUT_GAIN
+    def _relabel(self, are_counted: bool) -> None:
+        def relabelled() -> Iterator[tuple[Block, Tensor | None]]:
+            for block in self._problem.blocks():
+                counted = self._labels.labels[block.span].clone() if are_counted else None
+                self._labels.assign(block)
+                yield block, counted
 
-    def _can_refill(self) -> bool:
-        return bool(self.means.is_empty.any() and self._labels.inertia() > 0)
-
-    def _refill(self, centroids: Tensor) -> None:
-        """Empty clusters take, in order, the farthest rows that differ from each other."""
-        if not self._can_refill():
-            return
-        problem, empty = self._problem, self.means.is_empty.nonzero()[:, 0]
-        far = problem.zeros(0, 1 + problem.layout.dim)  # each row follows its distance
-        with problem.ranks.together():
-            for block in problem.blocks():
-                distances = self._labels.distances[block.span]
-                places = _far_places(block.rows, block.weights, distances, len(empty))
-                found = torch.cat([distances[places, None], block.rows[places]], 1)
-                far = _farthest(torch.cat([far, found]), len(empty))
-        far = _farthest(problem.ranks.concatenate(far), len(empty))
-        centroids[empty[: len(far)]] = far[:, 1:].to(centroids.dtype)
+        self._labels.move_to(self._centroids)
+        self._means.follow(relabelled())
 
 
-def _far_places(rows: Tensor, weights: Tensor | None, distances: Tensor, count: int) -> Tensor:
-    places = steps.far_rows(rows, weights, distances, count)
-    return places[places >= 0]
-
-
-def _farthest(far: Tensor, count: int) -> Tensor:
-    return far[_far_places(far[:, 1:], None, far[:, 0], count)]
+def _in_row_order(chosen: Tensor) -> Tensor:
+    return chosen[chosen >= 0].sort().values

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
+import vqcore._C as _C
 from vqcore.ops.ranks import Ranks
 
 Progress = bool | Callable[[str, int], object] | None
@@ -28,14 +29,23 @@ class Monitor:
         checkpoints: Checkpoints | None = None,
     ) -> None:
         self._tell, self._checkpoints = tell, checkpoints
+        self.done = 0  # as last reported
 
     @property
-    def is_watching(self) -> bool:
-        return bool(self._tell or self._checkpoints)
+    def saves(self) -> bool:
+        return self._checkpoints is not None
 
     def report(self, stage: str, done: int, expected: int) -> None:
+        self.done = done
         if self._tell:
             self._tell(stage, done, expected)
+
+    def follow(self, stage: str, expected: int, op: Callable[..., Any], *arguments: object) -> Any:
+        """Runs an op that takes a whole stage, and reports each of its steps."""
+        self.report(stage, 0, expected)
+        if not self._tell:
+            return op(*arguments)
+        return _C.watched(lambda done: self.report(stage, done, expected), op, *arguments, True)
 
     def save(self, stage: str, **state: Any) -> None:
         if self._checkpoints:

@@ -14,9 +14,11 @@ from vqcore.ops.k_means.settings import Settings
 
 def seed_problem(problem: Problem, seed: int, settings: Settings, monitor: Monitor) -> Tensor:
     k, rounds, oversampling = settings.k, settings.rounds, settings.oversampling
-    if problem.whole is not None and not monitor.is_watching:
-        options = problem.weights, seed, rounds, oversampling, False
-        return steps.whole_seeding(problem.whole, k, *options)
+    if problem.whole is not None:
+        arguments = problem.whole, k, problem.weights, seed, rounds, oversampling, False
+        centroids = monitor.follow("seed", rounds + 1, steps.whole_seeding, *arguments)
+        monitor.report("seed", monitor.done + 1, rounds + 1)
+        return centroids
 
     monitor.report("seed", 0, rounds + 1)
     pool = _Candidates(problem)

@@ -27,14 +27,14 @@ def fake_seed(x: Tensor, k: int, weights: Tensor | None, batched: bool) -> Tenso
 
 
 whole_lloyd = define_op(
-    "_lloyd(Tensor x, Tensor centroids, Tensor? weights, int max_iters, float tol) "
-    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "_lloyd(Tensor x, Tensor centroids, Tensor? weights, int max_iters, float tol, "
+    "bool watched=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     fake_lloyd,
 )
 whole_seeding = define_op(
     "_seed_centroids(Tensor x, int k, Tensor? weights, int seed, int rounds, float oversampling, "
-    "bool batched) -> Tensor",
-    lambda x, k, weights, *options: fake_seed(x, k, weights, options[-1]),
+    "bool batched, bool watched=False) -> Tensor",
+    lambda x, k, weights, *options: fake_seed(x, k, weights, options[3]),
 )
 
 assign = define_op(
@@ -47,9 +47,9 @@ tally = define_op(
     "Tensor(a!) totals) -> ()",
     lambda *_: None,
 )
-far_rows = define_op(
-    "_far_rows(Tensor x, Tensor? weights, Tensor distances, int count) -> Tensor",
-    lambda x, weights, distances, count: x.new_empty(count, dtype=torch.int64),
+refill = define_op(
+    "_refill(Tensor x, Tensor? weights, Tensor distances, Tensor is_empty) -> Tensor",
+    lambda x, weights, distances, is_empty: x.new_empty(is_empty.shape, dtype=torch.int64),
 )
 reduce_candidates = define_op(
     "_reduce_candidates(Tensor candidates, Tensor masses, int k, int seed) -> Tensor",

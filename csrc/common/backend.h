@@ -7,7 +7,8 @@
 #include <string>
 
 #include "common/k_means_params.h"
-#include "common/params.h"
+#include "common/quantize_params.h"
+#include "common/search_params.h"
 #include "common/softmax_params.h"
 
 namespace vqcore {
@@ -45,7 +46,7 @@ class Runtime {
 
 // Every op, with what its launcher takes. Each backend defines a function of the same name.
 #define VQCORE_OPS(OP)                                   \
-  OP(nearest, NearestParams)                             \
+  OP(nearest, SearchParams)                              \
   OP(residual_nearest, ResidualParams)                   \
   OP(packed_size, PackedSizeParams)                      \
   OP(prepare, PrepareParams)                             \

@@ -57,8 +57,8 @@ void search(const Rows& x, const Rows& codes, Runtime& runtime) {
   const int64_t k = receive(), metric = receive();
   std::vector<int64_t> indices(x.batch * x.count * k);
   Bytes distances(indices.size() * element_size(working_dtype(x.dtype, codes.dtype)));
-  backend().nearest({x, {codes, MetricKind(metric), nullptr}, k, indices.data(), distances.data()},
-                    runtime);
+  backend().nearest(
+      {x, {codes}, {MetricKind(metric), int32_t(k)}, indices.data(), distances.data()}, runtime);
   send(indices, distances);
 }
 

@@ -89,9 +89,9 @@ int64_t real_bytes(const Rows& a, const Rows& b) {
   return element_size(working_dtype(a.dtype, b.dtype));
 }
 
-void poison_outputs(const NearestParams& p) {
-  poison_output(p.indices, p.x, p.x.count * p.k, 8);
-  poison_output(p.distances, p.x, p.x.count * p.k, real_bytes(p.x, p.codebook.codes));
+void poison_outputs(const SearchParams& p) {
+  poison_output(p.indices, p.x, p.x.count * p.question.k, 8);
+  poison_output(p.distances, p.x, p.x.count * p.question.k, real_bytes(p.x, p.database.codes));
   poison_output(p.ambiguous, p.x, p.x.count, 1);
 }
 
@@ -115,7 +115,7 @@ void poison_outputs(const QuantizeParams& p) {
   poison_output(p.quantized, p.x, p.x.count * p.x.dim, element_size(p.x.dtype));
   poison_output(p.indices, p.x, p.x.count, 8);
   for (void* loss : {p.commitment_loss, p.codebook_loss}) {
-    poison(loss, real_bytes(p.x, p.codebook.codes));
+    poison(loss, real_bytes(p.x, p.database.codes));
   }
 }
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vqcore import _C
-from vqcore.ops.extension import define_op, working_dtype
+from vqcore.ops.extension import define_op
 from vqcore.rows import Data, as_rows
 
 METRICS = {name: number for number, name in enumerate(_C.metrics)}
@@ -23,7 +23,7 @@ def metric_number(metric: object) -> int:
 def _fake(codebook: Tensor, metric: int) -> tuple[Tensor, Tensor]:
     size = 0 if codebook.is_meta else torch.library.get_ctx().new_dynamic_size()
     return (
-        codebook.new_empty(codebook.shape, dtype=working_dtype(codebook)),
+        codebook.new_empty(codebook.shape),
         codebook.new_empty(*codebook.shape[:-2], size, dtype=torch.uint8),
     )
 
@@ -45,13 +45,12 @@ class PreparedCodebook:
         with torch.inference_mode(False) if is_inference else nullcontext():
             codes, packed = _prepare(codebook, number)
         self._operands: tuple[Tensor, Tensor, int] = codes, packed, number
-        self._dtype = codebook.dtype
         self._metric = metric
 
     @property
     def codebook(self) -> Tensor:
         """A copy of the codes, so that no write can leave them at odds with their packed form."""
-        return self._operands[0].to(self._dtype, copy=True)
+        return self._operands[0].clone()
 
     @property
     def metric(self) -> str:
@@ -61,14 +60,14 @@ class PreparedCodebook:
         """The same codes, prepared on `device`."""
         codes = self._operands[0]
         moved = codes.to(torch.device(device))
-        return self if moved is codes else PreparedCodebook(moved.to(self._dtype), self._metric)
+        return self if moved is codes else PreparedCodebook(moved, self._metric)
 
     def _first(self, count: int) -> "PreparedCodebook":
         """The first `count` problems or stages, sharing this one's memory."""
         codes, packed, number = self._operands
         first = PreparedCodebook.__new__(PreparedCodebook)
         first._operands = codes[:count], packed[:count], number
-        first._dtype, first._metric = self._dtype, self._metric
+        first._metric = self._metric
         return first
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,7 +76,7 @@ class PreparedCodebook:
     def __repr__(self) -> str:
         codes = self._operands[0]
         return (
-            f"PreparedCodebook(shape={tuple(codes.shape)}, dtype={self._dtype}, "
+            f"PreparedCodebook(shape={tuple(codes.shape)}, dtype={codes.dtype}, "
             f"device='{codes.device}', metric={self._metric!r})"
         )
 

@@ -14,7 +14,7 @@ from vqcore.ops.extension import define_op, working_dtype
 from vqcore.ops.validation import check_devices
 from vqcore.rows import Data, as_rows
 
-MAX_BEAM = 1024  # as in csrc/common/params.h
+MAX_BEAM = 1024  # as in csrc/common/quantize_params.h
 
 
 def _fake(

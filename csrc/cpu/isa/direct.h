@@ -9,14 +9,14 @@
 namespace vqcore::cpu::VQCORE_ISA {
 
 // Fills columns[i] with element i of each row. The lanes past `count` repeat the last row.
-VQ_INLINE void transpose_rows(const Query<float>* queries, int count, int64_t dim,
+VQ_INLINE void transpose_rows(const Answer<float>* answers, int count, int64_t dim,
                               Floats* columns) {
   constexpr auto kAll = std::make_integer_sequence<int, kLanes>();
   for (int64_t i = 0; i < dim; i += kLanes) {
     Floats square[kLanes];
 #pragma GCC unroll 16
     for (int r = 0; r < kLanes; ++r) {
-      const float* from = queries[lesser(r, count - 1)].row + i;
+      const float* from = answers[lesser(r, count - 1)].row + i;
       square[r] = i + kLanes <= dim ? load<Floats>(from) : load_first(from, dim - i);
     }
 #pragma GCC unroll 4
@@ -73,30 +73,30 @@ VQ_INLINE TwoLeast two_least(const Codes<float>& codes, const Floats* columns, U
   return least;
 }
 
-inline uint64_t search_directly(const Codes<float>& codes, Query<float>* queries, int count,
-                                bool wants_runner_up, Upcoming upcoming, void* scratch) {
+inline uint64_t search_directly(const Codes<float>& codes, Answer<float>* answers, int count,
+                                bool wants_runner_up, Upcoming upcoming, Scratch scratch) {
   const double margin = reported_margin<float>(codes.dim);
   // A sum rounds dim + 4 times, and the index over its low bits is worth one for each code.
   const double shrink = 1 - double(sum_error(codes.dim + 4 + kMaxDirectCodes)) - (margin - 1);
-  Floats* columns = static_cast<Floats*>(scratch);
+  Floats* columns = reinterpret_cast<Floats*>(scratch.words);
   upcoming.bytes /= kBlockRows / kLanes;
   uint64_t undecided = 0;
   for (int first = 0; first < count; first += kLanes, upcoming.address += upcoming.bytes) {
     const int rows = lesser(kLanes, count - first);
-    transpose_rows(queries + first, rows, codes.dim, columns);
+    transpose_rows(answers + first, rows, codes.dim, columns);
     const TwoLeast least = two_least(codes, columns, upcoming);
     for (int r = 0; r < rows; ++r) {
-      Query<float>& query = queries[first + r];
+      Answer<float>& answer = answers[first + r];
       const int64_t code = bit_cast<int32_t>(float(least.best[r])) & (kMaxDirectCodes - 1);
-      const double distance = reported_distance(query.row, codes[code], codes.dim);
+      const double distance = reported_distance(answer.row, codes[code], codes.dim);
 
       // No other code is nearer than this, by any of the distances.
       const double others = least.second[r] * shrink;
       if (!(distance * margin < others && is_trusted_distance(least.second[r]))) {
         undecided |= uint64_t(1) << (first + r);
-      } else if (distance <= query.radius * margin) {
-        query.best = {{distance, distance * (2 - margin), distance * margin}, code};
-        query.radius = wants_runner_up ? lesser(query.radius, others) : distance;
+      } else if (distance <= answer.radius * margin) {
+        answer.best = {{distance, distance * (2 - margin), distance * margin}, code};
+        answer.radius = wants_runner_up ? lesser(answer.radius, others) : distance;
       }
     }
   }

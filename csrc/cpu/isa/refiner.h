@@ -9,7 +9,7 @@ namespace vqcore::cpu::VQCORE_ISA {
 template <class Metric, class Real>
 class Refiner {
  public:
-  VQ_INLINE Refiner(const Screen<Real>& screen, const RowBlock<Real>& block)
+  VQ_INLINE Refiner(const Screen<Real>& screen, RowBlock<Real>& block)
       : metric_(screen.transform),
         codes_(screen.codes),
         code_norms_(screen.norms),
@@ -18,7 +18,7 @@ class Refiner {
     for (int r = 0; r < block.count; ++r) {
       const bool is_searched =
           block.is_screened(r) || (!ties_all(r) && is_finite(block.rows[r], codes_.dim));
-      thresholds_[r] = is_searched ? kOpenThreshold : -__builtin_inff();
+      if (!is_searched) block.threshold[r] = -__builtin_inff();
     }
   }
 
@@ -29,7 +29,7 @@ class Refiner {
            (sizeof(Real) == 4 || is_zero(block_.rows[r], codes_.dim));
   }
 
-  VQ_INLINE float threshold(int r) const { return thresholds_[r]; }
+  VQ_INLINE float threshold(int r) const { return block_.threshold[r]; }
 
   VQ_INLINE Neighbour measure(int r, int64_t code) const {
     if constexpr (sizeof(Real) == 8) {
@@ -37,7 +37,8 @@ class Refiner {
     } else {
       const double* row_norm = Metric::kEmbedding.unit_rows ? &block_.norm[r] : nullptr;
       const double* code_norm = code_norms_ ? code_norms_ + code : nullptr;
-      const InLanes pair{block_.rows[r], codes_[code], codes_.dim, row_norm, code_norm};
+      const InLanes pair{block_.rows[r], read_code(codes_, code, block_.widened), codes_.dim,
+                         row_norm, code_norm};
       return {estimate_distance(metric_, pair), code};
     }
   }
@@ -71,12 +72,12 @@ class Refiner {
   }
 
   VQ_INLINE void tighten(int r, double limit) {
-    if (block_.is_screened(r)) thresholds_[r] = lesser(thresholds_[r], rounded_up(limit));
+    if (block_.is_screened(r)) block_.threshold[r] = lesser(block_.threshold[r], rounded_up(limit));
   }
 
  private:
   VQ_INLINE InOrder<Real> in_order(int r, int64_t code) const {
-    return {block_.rows[r], codes_[code], codes_.dim};
+    return {block_.rows[r], read_code(codes_, code, block_.widened), codes_.dim};
   }
 
   VQ_INLINE EmbeddedRow embedded(int r) const {
@@ -85,20 +86,21 @@ class Refiner {
   }
 
   const Metric metric_;
-  const Codes<Real> codes_;
+  const Rows codes_;
   const double* const code_norms_;
-  const RowBlock<Real>& block_;
+  RowBlock<Real>& block_;
   const float square_error_;
-  float thresholds_[kBlockRows];
 };
 
 // Calls take(code) for the first `count` codes of a sweep that could be chosen.
 template <class Real, class Take>
 VQ_INLINE void take_first_codes(const Sweep<Real>& sweep, int64_t count, Take take) {
   const Screen<Real>& screen = sweep.screen;
+  Real* widened = static_cast<Real*>(sweep.scratch.widened);
   for (int64_t code = sweep.begin; code < sweep.end && count > 0; ++code) {
-    const bool is_present = screen.biases ? screen.biases[code] != kNeverRefine
-                                          : is_finite(screen.codes[code], screen.codes.dim);
+    const bool is_present =
+        screen.biases ? screen.biases[code] != kNeverRefine
+                      : is_finite(read_code(screen.codes, code, widened), screen.codes.dim);
     if (!is_present) continue;
     take(code);
     --count;

@@ -1,16 +1,34 @@
 // Element-wise loops over one row, plain enough for the compiler to vectorise.
 #pragma once
 
-#include "common/dtypes.h"
+#include "cpu/search/engine.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
 
 template <class Real>
-void widen(const void* from, Dtype dtype, int64_t dim, Real* __restrict to) {
+__attribute__((noinline)) void widen(const void* from, Dtype dtype, int64_t dim,
+                                     Real* __restrict to) {
   with_element_type(dtype, [=](auto element) {
     const auto* elements = static_cast<const decltype(element)*>(from);
     for (int64_t i = 0; i < dim; ++i) to[i] = Real(elements[i]);
   });
+}
+
+// Codes [first, first + count) as Real: where they lie if they are stored so, or else in `widened`.
+template <class Real>
+VQ_INLINE Codes<Real> read_codes(const Rows& stored, int64_t first, int64_t count, Real* widened) {
+  if (__builtin_expect(stored.dtype == kDtypeOf<Real>, 1)) {
+    return {codes_of<Real>(stored)[first], count, stored.dim, stored.row_stride};
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    widen(stored.row(0, first + i), stored.dtype, stored.dim, widened + i * stored.dim);
+  }
+  return {widened, count, stored.dim, stored.dim};
+}
+
+template <class Real>
+VQ_INLINE const Real* read_code(const Rows& stored, int64_t code, Real* widened) {
+  return read_codes(stored, code, 1, widened).data;
 }
 
 template <class Real>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/isa/pair.h"
+#include "cpu/isa/rows.h"
 #include "cpu/search/collectors.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
@@ -18,11 +19,13 @@ VQ_INLINE void load_rows(const Sweep<Real>& sweep, RowAt row_at, RowBlock<Real>&
   const Screen<Real>& screen = sweep.screen;
   const int64_t dim = screen.codes.dim;
   block.count = sweep.rows;
-  block.words = static_cast<uint32_t*>(sweep.scratch);
+  block.words = sweep.scratch.words;
+  block.widened = static_cast<Real*>(sweep.scratch.widened);
   const bool needs_centre_dot = !screen.embedding.centres_rows && screen.transform.centre_norm != 0;
   for (int r = 0; r < block.count; ++r) {
     const Real* row = block.rows[r] = row_at(r);
     block.normalizer[r] = 1;
+    block.threshold[r] = kOpenThreshold;
     block.centre_dot[r] = needs_centre_dot ? lane_dot(row, screen.centre, dim) : 0;
     if (screen.embedding.unit_rows) block.norm[r] = lane_dot(row, row, dim);
   }
@@ -34,6 +37,15 @@ VQ_INLINE void load_rows(const Sweep<Real>& sweep, RowAt row_at, RowBlock<Real>&
     }
   }
   screen.product->round_rows(screen, block);
+}
+
+// As of rows that are not finite, or that are equally far from all codes.
+template <class Real>
+VQ_INLINE bool wants_no_code(const RowBlock<Real>& block, const Tile& tile) {
+  for (int r = tile.first_row; r < tile.first_row + tile.rows; ++r) {
+    if (block.threshold[r] >= kAlwaysRefine) return false;
+  }
+  return true;
 }
 
 // Calls collect(tile) until it returns false, and says whether it never did.
@@ -53,6 +65,7 @@ VQ_INLINE bool for_each_tile(const Sweep<Real>& sweep, const RowBlock<Real>& blo
     const uint64_t share = is_last ? sweep.upcoming.bytes / (kBlockRows / product.tile_rows) : 0;
     for (tile.first_row = 0; tile.first_row < block.count; tile.first_row += product.tile_rows) {
       tile.rows = lesser(product.tile_rows, block.count - tile.first_row);
+      if (wants_no_code(block, tile)) continue;
       product.score(sweep.screen, block, {upcoming, share}, tile);
       upcoming += share;
       if (!collect(tile)) return false;

@@ -101,24 +101,24 @@ class TreeWalk {
 };
 
 template <int kDim = 1>
-uint64_t search_tree(const Boxes& boxes, Query<float>* queries, int count, bool wants_runner_up) {
+uint64_t search_tree(const Boxes& boxes, Answer<float>* answers, int count, bool wants_runner_up) {
   if constexpr (kDim < kMaxTreeDim) {
     if (boxes.codes.dim > kDim)
-      return search_tree<kDim + 1>(boxes, queries, count, wants_runner_up);
+      return search_tree<kDim + 1>(boxes, answers, count, wants_runner_up);
   }
   const double margin = reported_margin<float>(kDim);
   uint64_t undecided = 0;
   for (int r = 0; r < count; ++r) {
-    Query<float>& query = queries[r];
-    TreeWalk<kDim> walk(boxes, query.row, wants_runner_up);
-    const int64_t code = is_finite(query.row, kDim) ? walk.run() : -1;
+    Answer<float>& answer = answers[r];
+    TreeWalk<kDim> walk(boxes, answer.row, wants_runner_up);
+    const int64_t code = is_finite(answer.row, kDim) ? walk.run() : -1;
     const double distance =
-        code < 0 ? kNoLimit : reported_distance(query.row, boxes.codes[code], kDim);
+        code < 0 ? kNoLimit : reported_distance(answer.row, boxes.codes[code], kDim);
     if (distance > 0x1p120) {
       undecided |= uint64_t(1) << r;
-    } else if (distance <= query.radius * margin) {
-      query.best = {{distance, distance * (2 - margin), distance * margin}, code};
-      query.radius = wants_runner_up ? lesser(query.radius, walk.others()) : distance;
+    } else if (distance <= answer.radius * margin) {
+      answer.best = {{distance, distance * (2 - margin), distance * margin}, code};
+      answer.radius = wants_runner_up ? lesser(answer.radius, walk.others()) : distance;
     }
   }
   return undecided;

@@ -16,9 +16,9 @@ void search_within_limits(const AssignParams& params, Runtime& runtime) {
     params.labels[row] = -1, params.distances[row] = kNoLimit;
     return kSkipRow;
   };
-  const auto take = [&](int64_t row, const Query<Real>& query) {
-    params.labels[row] = query.best.index;
-    params.distances[row] = query.best.distance;
+  const auto take = [&](int64_t row, const Answer<Real>& answer) {
+    params.labels[row] = answer.best.index;
+    params.distances[row] = answer.best.distance;
   };
   const Neighbourhoods<Real> neighbourhoods(params.x, params.centroids, runtime);
   if (!neighbourhoods.pays()) {

@@ -64,10 +64,10 @@ float Labels<Real>::bound_from(double distance) const {
 }
 
 template <class Real>
-void Labels<Real>::take(int64_t row, const Query<Real>& query) {
-  labels_[row] = query.best.index;
-  distances_[row] = query.best.distance;
-  bounds_[row] = query.best.index < 0 ? 0 : bound_from(query.radius);
+void Labels<Real>::take(int64_t row, const Answer<Real>& answer) {
+  labels_[row] = answer.best.index;
+  distances_[row] = answer.best.distance;
+  bounds_[row] = answer.best.index < 0 ? 0 : bound_from(answer.radius);
 }
 
 template <class Real>
@@ -77,7 +77,7 @@ void Labels<Real>::search_nearby(const std::vector<int64_t>& rows) {
     return previous_ && labels_[row] >= 0 ? kRoomForBound * distances_[row] : kNoLimit;
   };
   neighbourhoods_.search(
-      rows, {reach, [&](int64_t row, const Query<Real>& query) { take(row, query); }, true});
+      rows, {reach, [&](int64_t row, const Answer<Real>& answer) { take(row, answer); }, true});
 }
 
 template <class Real>
@@ -90,7 +90,8 @@ void Labels<Real>::search_all() {
   Index<Real>(rows_of(centroids_, k_, x_.dim), runtime_)
       .assign(
           x_, [](int64_t) { return kNoLimit; },
-          [&](int64_t row, const Query<Real>& query) { take(row, query); }, {.runner_up = true});
+          [&](int64_t row, const Answer<Real>& answer) { take(row, answer); },
+          {.bounds_runner_up = true});
 }
 
 template <class Real>
@@ -160,30 +161,32 @@ void Labels<Real>::follow(const Moves& moves) {
   std::vector<char> is_put_off(neighbourhoods_.pays() ? x_.count : 0);
 
   for_each_range(runtime_, x_.count, all.task_rows(x_), [&](int64_t begin, int64_t end) {
-    const auto found_among_all = [&](int64_t row, const Query<Real>& query) { take(row, query); };
-    Queue full(all, x_, {.runner_up = true}, found_among_all);
+    const auto found_among_all = [&](int64_t row, const Answer<Real>& answer) {
+      take(row, answer);
+    };
+    Queue full(all, x_, {.bounds_runner_up = true}, found_among_all);
     const auto search_fully = [&](int64_t row) {
       is_put_off.empty() ? full.add(row, kNoLimit) : void(is_put_off[row] = true);
     };
 
-    const auto found_among_far = [&](int64_t row, const Query<Real>& query) {
-      if (query.best.index < 0) return;
+    const auto found_among_far = [&](int64_t row, const Answer<Real>& answer) {
+      if (answer.best.index < 0) return;
       const double own = distances_[row];
-      double rival = query.radius;
-      if (moves.far[query.best.index] == labels_[row]) {
+      double rival = answer.radius;
+      if (moves.far[answer.best.index] == labels_[row]) {
         // The runner-up is the rival.
-      } else if (own * margin_ < query.best.distance) {
-        rival = lesser(rival, query.best.distance);
-      } else if (query.best.distance * margin_ < own) {
-        labels_[row] = moves.far[query.best.index];
-        distances_[row] = query.best.distance;
+      } else if (own * margin_ < answer.best.distance) {
+        rival = lesser(rival, answer.best.distance);
+      } else if (answer.best.distance * margin_ < own) {
+        labels_[row] = moves.far[answer.best.index];
+        distances_[row] = answer.best.distance;
         rival = lesser(rival, own);
       } else {
         return search_fully(row);
       }
       bounds_[row] = lesser(bounds_[row], bound_from(rival));
     };
-    Queue partial(far ? *far : all, x_, {.runner_up = true}, found_among_far);
+    Queue partial(far ? *far : all, x_, {.bounds_runner_up = true}, found_among_far);
 
     const RowReader<Real> read(x_);
     for (int64_t row = begin; row < end; ++row) {

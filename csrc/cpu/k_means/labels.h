@@ -29,7 +29,7 @@ class Labels {
   void follow(const Moves& moves);
   void search_all();
   void search_nearby(const std::vector<int64_t>& rows);
-  void take(int64_t row, const Query<Real>& query);
+  void take(int64_t row, const Answer<Real>& answer);
 
   double distance_to_own(int64_t row, const RowReader<Real>& read) const;
   bool is_beyond(double bound, double distance) const;

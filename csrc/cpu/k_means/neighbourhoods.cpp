@@ -61,8 +61,9 @@ class Neighbourhoods<Real>::Group {
       own.size() < kRowsPerBall ? void(next.insert(next.end(), own.begin(), own.end()))
                                 : search_ball(ball);
     }
-    run(all_, waiting_.back(),
-        [&](const Member& member, const Query<Real>& query) { request_.found(member.row, query); });
+    run(all_, waiting_.back(), [&](const Member& member, const Answer<Real>& answer) {
+      request_.found(member.row, answer);
+    });
   }
 
  private:
@@ -136,16 +137,16 @@ class Neighbourhoods<Real>::Group {
     for (int64_t i = 0; i < count; ++i) std::copy_n(codes_[inside[i]], x_.dim, &values[i * x_.dim]);
     Index<Real> index(rows_of(values.data(), count, x_.dim), runtime_);
 
-    run(index, waiting_[ball], [&](Member member, Query<Real> query) {
+    run(index, waiting_[ball], [&](Member member, Answer<Real> answer) {
       // The runner-up's bound belongs to the nearest code, so that must have been found.
-      const double found = query.best.distance;
+      const double found = answer.best.distance;
       member.reach = lesser(member.reach, found);
       if (!proves(member, request_.wants_runner_up ? found : member.reach, ball)) {
         return waiting_[ball_that_proves(member, member.reach, ball + 1)].push_back(member);
       }
-      if (query.best.index >= 0) query.best.index = inside[query.best.index];
-      query.radius = lesser(query.radius, clearance(member, ball));
-      request_.found(member.row, query);
+      if (answer.best.index >= 0) answer.best.index = inside[answer.best.index];
+      answer.radius = lesser(answer.radius, clearance(member, ball));
+      request_.found(member.row, answer);
     });
   }
 
@@ -153,8 +154,8 @@ class Neighbourhoods<Real>::Group {
   void run(Index<Real>& index, const std::vector<Member>& members, Found found) const {
     if (runtime_.interrupted()) throw Interrupted{};
     const Member* next = members.data();
-    Queue queue(index, x_, {.runner_up = request_.wants_runner_up},
-                [&](int64_t, const Query<Real>& query) { found(*next++, query); });
+    Queue queue(index, x_, {.bounds_runner_up = request_.wants_runner_up},
+                [&](int64_t, const Answer<Real>& answer) { found(*next++, answer); });
     for (const Member& member : members) {
       queue.add(member.row, request_.wants_runner_up ? kNoLimit : member.reach * margin_);
     }
@@ -215,16 +216,17 @@ void Neighbourhoods<Real>::search(std::span<const int64_t> rows, const Request& 
   Index<Real> all(codes_, runtime_);
   const auto search_each = [&](Index<Real>& index, bool runner_up, auto radius, auto found) {
     for_each_range(runtime_, count, index.task_rows(x_), [&](int64_t begin, int64_t end) {
-      Queue queue(index, x_, {.runner_up = runner_up},
-                  [&](int64_t, const Query<Real>& query) { found(begin++, query); });
+      Queue queue(index, x_, {.bounds_runner_up = runner_up},
+                  [&](int64_t, const Answer<Real>& answer) { found(begin++, answer); });
       for (int64_t i = begin; i < end; ++i) queue.add(rows[i], radius(rows[i]));
       queue.flush();
     });
   };
   const auto no_limit = [](int64_t) { return kNoLimit; };
   if (pivots < kMinPivots) {
-    return search_each(all, request.wants_runner_up, no_limit,
-                       [&](int64_t i, const Query<Real>& query) { request.found(rows[i], query); });
+    return search_each(
+        all, request.wants_runner_up, no_limit,
+        [&](int64_t i, const Answer<Real>& answer) { request.found(rows[i], answer); });
   }
 
   const Array<Real> values(pivots * dim);
@@ -234,8 +236,8 @@ void Neighbourhoods<Real>::search(std::span<const int64_t> rows, const Request& 
   }
   Index<Real> pivot_index(rows_of(values.data(), pivots, dim), runtime_);
   const Array<int32_t> nearest_pivot(count);
-  search_each(pivot_index, false, no_limit, [&](int64_t i, const Query<Real>& query) {
-    nearest_pivot[i] = int32_t(greater<int64_t>(query.best.index, 0));
+  search_each(pivot_index, false, no_limit, [&](int64_t i, const Answer<Real>& answer) {
+    nearest_pivot[i] = int32_t(greater<int64_t>(answer.best.index, 0));
   });
   const Groups groups(count, pivots, [&](int64_t i) { return nearest_pivot[i]; });
 

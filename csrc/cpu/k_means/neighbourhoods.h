@@ -21,7 +21,7 @@ class Neighbourhoods {
     std::function<double(int64_t row)> reach;
 
     // As Index gives it. The radius is then at most the runner-up's distance, if that is wanted.
-    std::function<void(int64_t row, const Query<Real>&)> found;
+    std::function<void(int64_t row, const Answer<Real>&)> found;
     bool wants_runner_up;
   };
 

@@ -58,9 +58,9 @@ class TableLabels::Task {
   struct Taker {
     TableLabels& table;
 
-    void operator()(int64_t row, const Query<float>& query) const {
-      table.labels_[row] = query.best.index;
-      table.distances_[row] = query.best.distance;
+    void operator()(int64_t row, const Answer<float>& answer) const {
+      table.labels_[row] = answer.best.index;
+      table.distances_[row] = answer.best.distance;
     }
   };
 

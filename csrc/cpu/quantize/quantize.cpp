@@ -22,7 +22,7 @@ void forward(const QuantizeParams& params, Runtime& runtime) {
   const Rows& x = params.x;
   const auto store = kernels<Real>().store;
   const auto squared_distance = kernels<Real>().reported_distance;
-  const bool is_euclidean = params.codebook.metric == MetricKind::kEuclidean;
+  const bool is_euclidean = params.metric == MetricKind::kEuclidean;
   const std::vector<Real> not_a_row(x.dim, Real(NAN));
   Array<double> distances(x.batch * x.count);
 
@@ -31,7 +31,7 @@ void forward(const QuantizeParams& params, Runtime& runtime) {
     const auto output = [&](int64_t row) {
       return output_row(params.quantized, x.dtype, x.dim, first + row);
     };
-    Index<Real> codebook(params.codebook, problem, x.count, runtime);
+    Index<Real> codebook(params.database, problem, params.metric, x.count, runtime);
     codebook.assign(
         x.problem(problem),
         [&](int64_t row) {
@@ -41,14 +41,15 @@ void forward(const QuantizeParams& params, Runtime& runtime) {
           std::memset(output(row), 0, x.dim * element_size(x.dtype));
           return kSkipRow;
         },
-        [&](int64_t row, const Query<Real>& found) {
+        [&](int64_t row, const Answer<Real>& found) {
           const int64_t index = params.indices[first + row] = found.best.index;
           distances[first + row] = index < 0 ? NAN
                                    : is_euclidean
                                        ? found.best.distance
                                        : squared_distance(found.row, codebook.code(index), x.dim);
           store(index < 0 ? not_a_row.data() : codebook.code(index), x.dim, x.dtype, output(row));
-        });
+        },
+        {params.metric});
   });
 
   const double total = std::accumulate(distances.begin(), distances.end(), 0.0);
@@ -115,7 +116,7 @@ void backward_to_codebook(const QuantizeBackwardParams& params, int64_t problem,
 }  // namespace
 
 void quantize(const QuantizeParams& params, Runtime& runtime) {
-  with_working_type(params.x.dtype, params.codebook.codes.dtype,
+  with_working_type(params.x.dtype, params.database.codes.dtype,
                     [&](auto real) { forward<decltype(real)>(params, runtime); });
 }
 

@@ -68,18 +68,19 @@ class Chain {
   void search(int64_t stage, int64_t slot, int64_t k, Radius radius_of, Found found) {
     if (runtime_.interrupted()) throw Interrupted{};
     const Rows x = rows_of(at(residuals_, slot, 0), rows_, dim_);
-    if (is_alone_) return stages_[stage].assign(x, radius_of, found, {.k = k});
-    stages_[stage].assign_range(x, 0, rows_, radius_of, found, {.k = k});
+    const Question question{params_.metric, int32_t(k)};
+    if (is_alone_) return stages_[stage].assign(x, radius_of, found, question);
+    stages_[stage].assign_range(x, 0, rows_, radius_of, found, question);
   }
 
   void search_greedily() {
     for (int64_t row = 0; row < rows_; ++row) load(row, at(residuals_, 0, row));
     for (int64_t stage = 0; stage < depth_; ++stage, std::swap(residuals_, next_)) {
-      const auto found = [&](int64_t row, const Query<Real>& query) {
-        const int64_t code = indices_[row * depth_ + stage] = query.best.index;
-        if (stage + 1 < depth_) return subtract(query.row, stage, code, at(next_, 0, row));
-        distances_[row] = Real(distance(query.row, stage, code));
-        if (params_.beam > 1) greedy_[row] = defining(query.row, stage, code);
+      const auto found = [&](int64_t row, const Answer<Real>& answer) {
+        const int64_t code = indices_[row * depth_ + stage] = answer.best.index;
+        if (stage + 1 < depth_) return subtract(answer.row, stage, code, at(next_, 0, row));
+        distances_[row] = Real(distance(answer.row, stage, code));
+        if (params_.beam > 1) greedy_[row] = defining(answer.row, stage, code);
       };
       search(stage, 0, 1, [](int64_t) { return kNoLimit; }, found);
     }
@@ -95,14 +96,14 @@ class Chain {
       const auto radius_of = [&](int64_t row) {
         return counts[row] == beam ? sums[2 * beam * row + beam - 1].high : kNoLimit;
       };
-      search(stage, slot, k, radius_of, [&](int64_t row, const Query<Real>& query) {
+      search(stage, slot, k, radius_of, [&](int64_t row, const Answer<Real>& answer) {
         Neighbour* list = sums + 2 * beam * row;
         int64_t count = counts[row];
         const auto add = [&](const Neighbour& one) {
           list[count++] = {one, slot * codes + one.index};
         };
-        if (query.best.index >= 0) add(query.best);
-        std::for_each_n(query.neighbours, query.found, add);
+        if (answer.best.index >= 0) add(answer.best);
+        std::for_each_n(answer.neighbours, answer.found, add);
         order_by_defining(list, count, beam, true, [&](const Neighbour& sum) {
           return defining(at(residuals_, sum.index / codes, row), stage, sum.index % codes);
         });
@@ -183,7 +184,8 @@ void solve(const ResidualParams& params, Runtime& runtime) {
   std::deque<Index<Real>> stages;
   bool is_packed = true;
   for (int64_t stage = 0; stage < params.stage_count; ++stage) {
-    is_packed &= stages.emplace_back(params.stages[stage], 0, rows, runtime).is_packed();
+    is_packed &=
+        stages.emplace_back(params.stages[stage], 0, params.metric, rows, runtime).is_packed();
   }
 
   // Equal tasks, as many for each thread. Under two tiles a thread, they share the codes instead.

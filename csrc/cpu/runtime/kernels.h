@@ -58,13 +58,13 @@ struct KernelTable {
   Kernels<double> float64;
   int lanes;
 
-  // Euclidean, for at most kMaxDirectCodes. Returns a bit for each query that it left as it was:
+  // Euclidean, for at most kMaxDirectCodes. Returns a bit for each answer that it left as it was:
   // near ties, and distances that float32 cannot hold.
-  uint64_t (*search_directly)(const Codes<float>&, Query<float>* queries, int count,
-                              bool wants_runner_up, Upcoming, void* scratch);
+  uint64_t (*search_directly)(const Codes<float>&, Answer<float>* answers, int count,
+                              bool wants_runner_up, Upcoming, Scratch);
 
   // The same for at most kMaxTreeDim dimensions. It settles ties itself.
-  uint64_t (*search_tree)(const Boxes&, Query<float>* queries, int count, bool wants_runner_up);
+  uint64_t (*search_tree)(const Boxes&, Answer<float>* answers, int count, bool wants_runner_up);
 
   // Takes each move from its bound, and lists the codes whose bounds are then at most `limit`.
   // Stops once it has more than `most`, so the list needs room for kCodePadding + 1 more.

@@ -32,11 +32,16 @@ class Array {
   int64_t size_ = 0;
 };
 
-// This thread's memory for one call of a screen kernel.
-inline void* screen_scratch(int64_t dim) {
-  thread_local Array<char> scratch;
-  if (scratch.size() < scratch_bytes(dim)) scratch = Array<char>(scratch_bytes(dim));
-  return scratch.data();
+// This thread's own, for a search of these codes. It lasts until the thread asks again.
+template <class Real>
+Scratch scratch_for(const Rows& codes) {
+  thread_local Array<char> memory;
+  const int64_t dim = round_up(codes.dim, kDimPadding), words = kBlockRows * dim;
+  const int64_t widened = codes.dtype == kDtypeOf<Real> ? 0 : Scratch::kWidenedCodes * dim;
+  const int64_t bytes = words * int64_t(sizeof(uint32_t)) + widened * int64_t(sizeof(Real));
+  if (memory.size() < bytes) memory = Array<char>(bytes);
+  uint32_t* first = reinterpret_cast<uint32_t*>(memory.data());
+  return {first, first + words};
 }
 
 // Gives one problem's rows as Real: in place if they are, else converted into one of its slots.
@@ -70,12 +75,6 @@ class RowReader {
 template <class Real>
 Rows rows_of(const Real* data, int64_t count, int64_t dim) {
   return {data, kDtypeOf<Real>, 1, count, dim, 0, dim};
-}
-
-// One problem's rows, which must be Real.
-template <class Real>
-Codes<Real> codes_of(const Rows& rows) {
-  return {static_cast<const Real*>(rows.data), rows.count, rows.dim, rows.row_stride};
 }
 
 // Row `row` of a contiguous output.

@@ -77,7 +77,7 @@ bool CodeTree::suits(int64_t rows, int64_t codes, int64_t dim) {
 }
 
 CodeTree::CodeTree(const Screen<float>& screen, Runtime& runtime) : lanes_(kernel_table().lanes) {
-  const Codes<float>& codes = boxes_.codes = screen.codes;
+  const Codes<float>& codes = boxes_.codes = codes_of<float>(screen.codes);
   std::vector<uint64_t> order;
   order.reserve(codes.count);
   Cell whole{};

@@ -6,15 +6,10 @@
 
 namespace vqcore::cpu {
 
-struct Wanted {
-  int64_t k = 1;
-  bool runner_up = false;  // see Query::radius; only with one part
-  int parts = 1;           // ranges of codes, each searched by a thread of its own
-};
-
-// False if the search spent its budget: see Request.
+// The codes are searched in `parts` ranges, each by a thread of its own; the runner-up is bounded
+// only in one. False if the search spent its budget: see Sweep.
 template <class Real>
-bool collect(const Screen<Real>& screen, Query<Real>* queries, int count, Wanted wanted,
-             int64_t budget, Upcoming upcoming, Runtime& runtime);
+bool collect(const Screen<Real>& screen, const Question& question, Answer<Real>* answers, int count,
+             int parts, int64_t budget, Upcoming upcoming, Runtime& runtime);
 
 }  // namespace vqcore::cpu

@@ -5,13 +5,13 @@
 
 namespace vqcore::cpu {
 
-// A row, and the nearest codes found so far.
+// What a row has of the answer to its question: the nearest codes found so far.
 template <class Real>
-struct Query {
+struct Answer {
   const Real* row;
 
   // Euclidean only. Codes beyond this distance may be missed. A search for one code lowers it to
-  // that code's reported distance, or the runner-up's if that is wanted: no other is nearer.
+  // that code's reported distance, or the runner-up's if that is asked: no other is nearer.
   double radius;
 
   // The k nearest, in order, if k is above 1.
@@ -20,14 +20,6 @@ struct Query {
 
   Neighbour best{{kNoLimit, kNoLimit, kNoLimit}, -1};  // if k is 1
   bool is_ambiguous = false;  // the screen could not rule out all codes but one
-};
-
-template <class Real>
-struct Request {
-  Query<Real>* queries;  // one for each row of the sweep
-  int64_t k;
-  int64_t budget;  // the search gives up once it has refined this many codes more than it must
-  void* memory;    // candidate_bytes, if k is above 1
 };
 
 // Room in a row's list of candidates: a chunk, after what pruning leaves. That is up to 4 k with
@@ -80,13 +72,13 @@ struct TableRow {
 
 template <class Real>
 struct Collectors {
-  // False if it gave up.
-  using Search = bool (*)(const Sweep<Real>&, Request<Real>);
+  // There is an answer for each row of the sweep. False if it spent the sweep's budget.
+  using Collector = bool (*)(const Sweep<Real>&, const Question&, Answer<Real>* answers);
 
-  Search best[kMetricCount], best_k[kMetricCount];
+  Collector best[kMetricCount], best_k[kMetricCount];
 
   // The rest are Euclidean.
-  Search best_and_runner_up;
+  Collector best_and_runner_up;
 
   // Adds to each trial's gain the fall in mass * distance.
   void (*try_rows)(const Sweep<Real>&, const Trials<Real>&, double* gains);

@@ -3,8 +3,7 @@
 // each row needs. docs/architecture.md defines the words.
 #pragma once
 
-#include "common/dtypes.h"
-#include "common/metrics/list.h"
+#include "common/search_params.h"
 
 namespace vqcore::cpu {
 
@@ -30,7 +29,7 @@ constexpr float kOpenThreshold = 0x1p126f;
 
 constexpr double kNoLimit = __builtin_inf();
 
-// One problem's codes.
+// Codes that can be read as Real where they lie.
 template <class Real>
 struct Codes {
   const Real* data;  // (count, dim)
@@ -38,6 +37,11 @@ struct Codes {
 
   VQ_INLINE const Real* operator[](int64_t index) const { return data + index * row_stride; }
 };
+
+template <class Real>
+VQ_INLINE Codes<Real> codes_of(const Rows& rows) {
+  return {static_cast<const Real*>(rows.data), rows.count, rows.dim, rows.row_stride};
+}
 
 // The largest norm and rounding residual among some codes, each in that code's own unit.
 struct NormBounds {
@@ -50,6 +54,14 @@ struct Upcoming {
   uint64_t bytes;
 };
 
+// One thread's memory for one call of a kernel.
+struct Scratch {
+  static constexpr int kWidenedCodes = kDimPadding;  // a vector's worth
+
+  uint32_t* words;  // for kBlockRows rounded vectors
+  void* widened;    // for kWidenedCodes codes as Real, if they are stored in another type
+};
+
 template <class Real>
 struct TileProduct;
 
@@ -57,7 +69,7 @@ struct TileProduct;
 template <class Real>
 struct Screen {
   const TileProduct<Real>* product;
-  Codes<Real> codes;
+  Rows codes;  // (1, K, d), as they are stored
   MetricKind metric;
   Embedding embedding;
   Transform transform;
@@ -80,6 +92,12 @@ struct RowBlock {
   // Of the rows as given, and only where the embedding makes them unit.
   double norm[kBlockRows], centre_dot[kBlockRows];
   Real normalizer[kBlockRows];
+
+  // The collector lowers these as it goes, and wants no code whose score is above its row's. So a
+  // tile product may stop at any lower bound that shows as much.
+  float threshold[kBlockRows];
+
+  Real* widened;  // see Scratch
 
   // The rest is the tile product's. A row that is not screened has a unit of 0.
   alignas(64) float unit[kBlockRows], least_square[kBlockRows], most_square[kBlockRows];
@@ -122,7 +140,7 @@ struct TileProduct {
   int64_t (*words_per_code)(int64_t dim);
 
   // Fills in codes [begin, end) of the screen. The range may run into the padding.
-  NormBounds (*pack)(const Screen<Real>&, int64_t begin, int64_t end, void* scratch);
+  NormBounds (*pack)(const Screen<Real>&, int64_t begin, int64_t end, Scratch);
 
   void (*round_rows)(const Screen<Real>&, RowBlock<Real>&);
 
@@ -140,11 +158,9 @@ struct Sweep {
   int64_t begin, end;  // `begin` is a multiple of kCodePadding
   int rows;            // at most kBlockRows
   Upcoming upcoming;
-  void* scratch;
+  Scratch scratch;
+  int64_t budget = INT64_MAX;  // it gives up once it has refined this many codes more than it must
+  void* lists = nullptr;       // candidate_bytes, for a collector that lists its candidates
 };
-
-VQ_INLINE int64_t scratch_bytes(int64_t dim) {
-  return kBlockRows * round_up(dim, kDimPadding) * int64_t(sizeof(float));
-}
 
 }  // namespace vqcore::cpu

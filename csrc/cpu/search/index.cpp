@@ -21,41 +21,50 @@ bool are_few(int64_t codes, int64_t dim) {
 // Up to this many rows, reading the codes as they are is quicker than packing them.
 int64_t most_unpacked_rows() { return 8 + kernel_table().lanes; }
 
+// Codes that are stored in another type are widened as they are read. It is quicker to do so once
+// if most will be read often, as a quantizer's are, or if the tree or the direct search needs it.
+bool suits_widening(int64_t rows, int64_t codes, int64_t dim) {
+  constexpr int64_t kMostElements = 1 << 22;
+  return codes * dim <= kMostElements &&
+         (codes <= rows || CodeTree::suits(rows, codes, dim) || are_few(codes, dim));
+}
+
 // What handing work to threads that are awake costs, and merging what they find.
 constexpr int64_t kSplitCycles = 8'000;
 
 }  // namespace
 
 template <class Real>
-Index<Real>::Index(const Codebook& codebook, int64_t problem, int64_t rows, Runtime& runtime)
-    : runtime_(runtime), metric_(codebook.metric) {
-  Rows codes = codebook.codes.problem(problem);
-  if (codes.dtype != kDtypeOf<Real>) {
-    converted_ = Array<Real>(codes.count * codes.dim);
-    for_each_range(runtime, codes.count, task_size(codes.dim / 2), [&](int64_t i, int64_t end) {
+Index<Real>::Index(const Database& database, int64_t problem, MetricKind metric, int64_t rows,
+                   Runtime& runtime)
+    : runtime_(runtime), codes_(database.codes.problem(problem)) {
+  const int64_t count = codes_.count, dim = codes_.dim;
+  if (codes_.dtype != kDtypeOf<Real> && suits_widening(rows, count, dim)) {
+    widened_ = Array<Real>(count * dim);
+    for_each_range(runtime, count, task_size(dim / 2), [&](int64_t i, int64_t end) {
       for (; i < end; ++i) {
-        kernels<Real>().widen(codes.row(0, i), codes.dtype, codes.dim, &converted_[i * codes.dim]);
+        kernels<Real>().widen(codes_.row(0, i), codes_.dtype, dim, &widened_[i * dim]);
       }
     });
-    codes = rows_of(converted_.data(), codes.count, codes.dim);
+    codes_ = rows_of(widened_.data(), count, dim);
   }
-  codes_ = codes_of<Real>(codes);
-  if (codebook.packed) {
-    const int64_t offset = problem * PackedCodes<Real>::bytes(codes.count, codes.dim);
-    first_ = PackedCodes<Real>::load(codes_, metric_,
-                                     static_cast<const char*>(codebook.packed) + offset);
+  if (database.packed) {
+    const int64_t offset = problem * PackedCodes<Real>::bytes(count, dim);
+    first_ =
+        PackedCodes<Real>::load(codes_, metric, static_cast<const char*>(database.packed) + offset);
   }
   if (!first_ && (rows > most_unpacked_rows() || always_screens)) {
-    first_.emplace(codes_, metric_, PackedCodes<Real>::first_product(codes.dim), runtime);
+    first_.emplace(codes_, metric, PackedCodes<Real>::first_product(dim), runtime);
   }
-  suits_tree_ = metric_ == MetricKind::kEuclidean && !always_screens &&
-                CodeTree::suits(rows, codes.count, codes.dim);
+  may_skip_screen_ =
+      metric == MetricKind::kEuclidean && codes_.dtype == Dtype::kFloat32 && !always_screens;
+  suits_tree_ = may_skip_screen_ && CodeTree::suits(rows, count, dim);
 }
 
 template <class Real>
-const CodeTree* Index<Real>::tree_for(Wanted wanted) {
+const CodeTree* Index<Real>::tree_for(const Question& question) {
   if constexpr (std::is_same_v<Real, float>) {
-    if (!suits_tree_ || wanted.k > 1) return nullptr;
+    if (!suits_tree_ || question.k > 1) return nullptr;
     std::call_once(tree_built_, [&] { tree_.emplace(first_->screen(), runtime_); });
     if (tree_->is_usable()) return &*tree_;
   }
@@ -79,69 +88,75 @@ int Index<Real>::choose_parts(const Rows& x, int64_t k) const {
 }
 
 template <class Real>
-void Index<Real>::search(Query<Real>* queries, int count, Wanted wanted, Upcoming upcoming) {
+void Index<Real>::search(const Question& question, Answer<Real>* answers, int count, int parts,
+                         Upcoming upcoming) {
   if constexpr (std::is_same_v<Real, float>) {
-    if (const CodeTree* tree = tree_for(wanted)) {
+    if (const CodeTree* tree = tree_for(question)) {
       const uint64_t undecided = kernel_table().search_tree(
-          tree->boxes(), queries, count, wanted.runner_up && !first_->has_copies());
-      if (undecided) search_undecided(queries, undecided, wanted);
+          tree->boxes(), answers, count, question.bounds_runner_up && !first_->has_copies());
+      if (undecided) search_undecided(question, answers, undecided, parts);
       return;
     }
-    if (metric_ == MetricKind::kEuclidean && wanted.k == 1 && !always_screens &&
-        !(first_ && first_->has_copies()) && are_few(codes_.count, codes_.dim)) {
+    if (may_skip_screen_ && question.k == 1 && !(first_ && first_->has_copies()) &&
+        are_few(codes_.count, codes_.dim)) {
       const uint64_t undecided = kernel_table().search_directly(
-          codes_, queries, count, wanted.runner_up, upcoming, screen_scratch(codes_.dim));
-      if (undecided) search_undecided(queries, undecided, wanted);
+          codes_of<float>(codes_), answers, count, question.bounds_runner_up, upcoming,
+          scratch_for<Real>(codes_));
+      if (undecided) search_undecided(question, answers, undecided, parts);
       return;
     }
   }
-  search_screened(queries, count, wanted, upcoming);
+  search_screened(question, answers, count, parts, upcoming);
 }
 
 template <class Real>
-void Index<Real>::search_undecided(Query<Real>* queries, uint64_t undecided, Wanted wanted) {
-  Query<Real> gathered[kBlockRows];
+void Index<Real>::search_undecided(const Question& question, Answer<Real>* answers,
+                                   uint64_t undecided, int parts) {
+  Answer<Real> gathered[kBlockRows];
   int count = 0;
   for (uint64_t left = undecided; left; left &= left - 1) {
-    gathered[count++] = queries[std::countr_zero(left)];
+    gathered[count++] = answers[std::countr_zero(left)];
   }
-  search_screened(gathered, count, wanted, {});
-  for (const Query<Real>* next = gathered; undecided; undecided &= undecided - 1) {
-    queries[std::countr_zero(undecided)] = *next++;
+  search_screened(question, gathered, count, parts, {});
+  for (const Answer<Real>* next = gathered; undecided; undecided &= undecided - 1) {
+    answers[std::countr_zero(undecided)] = *next++;
   }
 }
 
 template <class Real>
-bool Index<Real>::search_unpacked(Query<Real>* queries, int count, Wanted wanted) {
+bool Index<Real>::search_unpacked(const Question& question, Answer<Real>* answers, int count,
+                                  int parts) {
   const std::vector<Real> origin(round_up(codes_.dim, kDimPadding));
   Screen<Real> screen{};
   screen.product = &kernels<Real>().products.unpacked;
   screen.codes = codes_;
-  screen.metric = metric_;
-  screen.embedding = embedding_of(metric_);
+  screen.metric = question.metric;
+  screen.embedding = embedding_of(question.metric);
   screen.transform = {codes_.dim, 1, 0};
   screen.centre = screen.origin = origin.data();
-  screen.bounds = screen.product->pack(screen, 0, 0, nullptr);
+  screen.bounds = screen.product->pack(screen, 0, 0, {});
   // Refining half of the codes takes about as long as packing them all.
-  return collect(screen, queries, count, wanted, 8 * count + codes_.count / 2, {}, runtime_);
+  return collect(screen, question, answers, count, parts, 8 * count + codes_.count / 2, {},
+                 runtime_);
 }
 
 template <class Real>
-void Index<Real>::search_screened(Query<Real>* queries, int count, Wanted wanted,
+void Index<Real>::search_screened(Question question, Answer<Real>* answers, int count, int parts,
                                   Upcoming upcoming) {
   const int64_t dim = codes_.dim, unlimited = std::numeric_limits<int64_t>::max();
   if (!first_) {
-    if (search_unpacked(queries, count, wanted)) return;
-    first_.emplace(codes_, metric_, PackedCodes<Real>::first_product(dim), runtime_);
+    if (search_unpacked(question, answers, count, parts)) return;
+    first_.emplace(codes_, question.metric, PackedCodes<Real>::first_product(dim), runtime_);
   }
 
   // A copy is never refined, though it is the runner-up to its original.
-  wanted.runner_up &= !first_->has_copies();
+  question.bounds_runner_up &= !first_->has_copies();
   const auto run = [&](const PackedCodes<Real>& packed, int64_t budget) {
-    if (!collect(packed.screen(), queries, count, wanted, budget, upcoming, runtime_)) return false;
-    for (int r = 0; r < count && wanted.k > 1 && packed.has_copies(); ++r) {
-      Query<Real>& query = queries[r];
-      query.found = insert_copies(packed.next_copy(), query.neighbours, query.found, wanted.k);
+    if (!collect(packed.screen(), question, answers, count, parts, budget, upcoming, runtime_))
+      return false;
+    for (int r = 0; r < count && question.k > 1 && packed.has_copies(); ++r) {
+      Answer<Real>& answer = answers[r];
+      answer.found = insert_copies(packed.next_copy(), answer.neighbours, answer.found, question.k);
     }
     return true;
   };
@@ -156,7 +171,7 @@ void Index<Real>::search_screened(Query<Real>* queries, int count, Wanted wanted
     if (run(*first_, first_->screen().product->pack == wide.pack ? unlimited : budget)) return;
     wide_blocks_left_ = kWideBlocks;
   }
-  std::call_once(wide_packed_, [&] { wide_.emplace(codes_, metric_, wide, runtime_); });
+  std::call_once(wide_packed_, [&] { wide_.emplace(codes_, question.metric, wide, runtime_); });
   run(*wide_, unlimited);
 }
 
@@ -172,7 +187,7 @@ template <class Real>
 void Index<Real>::try_rows(const Trials<Real>& trials, int64_t begin, int64_t end,
                            double* gains) const {
   kernels<Real>().collectors.try_rows(
-      {first_->screen(), begin, end, trials.count, {}, screen_scratch(codes_.dim)}, trials, gains);
+      {first_->screen(), begin, end, trials.count, {}, scratch_for<Real>(codes_)}, trials, gains);
 }
 
 // Fewer steps only weaken the bounds, and the cap keeps their product with a length finite.
@@ -180,7 +195,7 @@ template <class Real>
 void Index<Real>::bound_rows(TableRow<Real>* rows, int count, double steps_per_length,
                              Upcoming upcoming) const {
   kernels<Real>().collectors.bound_rows(
-      {first_->screen(), 0, codes_.count, count, upcoming, screen_scratch(codes_.dim)}, rows,
+      {first_->screen(), 0, codes_.count, count, upcoming, scratch_for<Real>(codes_)}, rows,
       float(lesser(0x1p60, steps_per_length / scale())));
 }
 

@@ -20,25 +20,25 @@ void write_neighbours(const Neighbour* list, int64_t count, int64_t k, int64_t* 
 
 }  // namespace
 
-void nearest(const NearestParams& params, Runtime& runtime) {
+void nearest(const SearchParams& params, Runtime& runtime) {
   const Rows& x = params.x;
-  const int64_t k = params.k;
+  const int64_t k = params.question.k;
   if (x.count == 0) return;
-  with_working_type(x.dtype, params.codebook.codes.dtype, [&]<class Real>(Real) {
+  with_working_type(x.dtype, params.database.codes.dtype, [&]<class Real>(Real) {
     for_each_problem(runtime, x.batch, [&](int64_t problem) {
-      const auto found = [&](int64_t row, const Query<Real>& query) {
+      const auto found = [&](int64_t row, const Answer<Real>& answer) {
         const int64_t at = problem * x.count + row;
         Real* distances = static_cast<Real*>(params.distances) + at * k;
         if (k == 1) {
-          write_neighbours(&query.best, query.best.index >= 0, 1, params.indices + at * k,
+          write_neighbours(&answer.best, answer.best.index >= 0, 1, params.indices + at * k,
                            distances);
         } else {
-          write_neighbours(query.neighbours, query.found, k, params.indices + at * k, distances);
+          write_neighbours(answer.neighbours, answer.found, k, params.indices + at * k, distances);
         }
-        if (params.ambiguous) params.ambiguous[at] = query.is_ambiguous;
+        if (params.ambiguous) params.ambiguous[at] = answer.is_ambiguous;
       };
-      Index<Real>(params.codebook, problem, x.count, runtime)
-          .assign(x.problem(problem), [](int64_t) { return kNoLimit; }, found, {.k = k});
+      Index<Real>(params.database, problem, params.question.metric, x.count, runtime)
+          .assign(x.problem(problem), [](int64_t) { return kNoLimit; }, found, params.question);
     });
   });
 }

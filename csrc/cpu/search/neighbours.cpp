@@ -4,6 +4,7 @@
 #include <tuple>
 #include <vector>
 
+#include "cpu/runtime/memory.h"
 #include "cpu/search/ordering.h"
 
 namespace vqcore::cpu {
@@ -11,9 +12,10 @@ namespace vqcore::cpu {
 template <class Real>
 void order_exactly(const Screen<Real>& screen, const Real* row, Neighbour* list, int64_t count,
                    int64_t k, bool is_nearly_sorted) {
+  const RowReader<Real> read(screen.codes);
   with_metric<Real>(screen.metric, [&]<class Metric>(TypeOf<Metric>) {
     order_by_defining(list, count, k, is_nearly_sorted, [&](const Neighbour& each) {
-      return Metric::distance(InOrder<Real>{row, screen.codes[each.index], screen.codes.dim});
+      return Metric::distance(InOrder<Real>{row, read(each.index), screen.codes.dim});
     });
   });
 }

@@ -29,7 +29,7 @@ const TileProduct<Real>& PackedCodes<Real>::first_product(int64_t dim) {
 }
 
 template <class Real>
-PackedCodes<Real>::PackedCodes(const Codes<Real>& codes, MetricKind metric,
+PackedCodes<Real>::PackedCodes(const Rows& codes, MetricKind metric,
                                const TileProduct<Real>& product, const void* memory) {
   screen_.product = &product;
   screen_.codes = codes;
@@ -57,7 +57,7 @@ PackedCodes<Real>::PackedCodes(const Codes<Real>& codes, MetricKind metric,
 }
 
 template <class Real>
-PackedCodes<Real>::PackedCodes(const Codes<Real>& codes, MetricKind metric,
+PackedCodes<Real>::PackedCodes(const Rows& codes, MetricKind metric,
                                const TileProduct<Real>& product, Runtime& runtime) {
   Array<char> memory(PackedCodes(codes, metric, product, nullptr).bytes_);
   *this = PackedCodes(codes, metric, product, memory.data());
@@ -67,11 +67,11 @@ PackedCodes<Real>::PackedCodes(const Codes<Real>& codes, MetricKind metric,
 
 template <class Real>
 int64_t PackedCodes<Real>::bytes(int64_t count, int64_t dim) {
-  return PackedCodes({nullptr, count, dim, dim}, {}, first_product(dim), nullptr).bytes_;
+  return PackedCodes(rows_of<Real>(nullptr, count, dim), {}, first_product(dim), nullptr).bytes_;
 }
 
 template <class Real>
-void PackedCodes<Real>::store(const Codes<Real>& codes, MetricKind metric, void* memory,
+void PackedCodes<Real>::store(const Rows& codes, MetricKind metric, void* memory,
                               Runtime& runtime) {
   PackedCodes packed(codes, metric, first_product(codes.dim), memory);
   std::memset(memory, 0, packed.bytes_);  // the gaps too, so that equal codes give equal bytes
@@ -80,7 +80,7 @@ void PackedCodes<Real>::store(const Codes<Real>& codes, MetricKind metric, void*
 }
 
 template <class Real>
-auto PackedCodes<Real>::load(const Codes<Real>& codes, MetricKind metric, const void* memory)
+auto PackedCodes<Real>::load(const Rows& codes, MetricKind metric, const void* memory)
     -> std::optional<PackedCodes> {
   PackedCodes packed(codes, metric, first_product(codes.dim), memory);
   if (packed.header_->format != packed.format()) return std::nullopt;
@@ -107,16 +107,17 @@ uint64_t PackedCodes<Real>::format() const {
 template <class Real>
 void PackedCodes<Real>::choose_transform() {
   const Kernels<Real>& kernel = kernels<Real>();
-  const Codes<Real>& codes = screen_.codes;
+  const Rows& codes = screen_.codes;
   const int64_t dim = codes.dim, size = lesser(codes.count, kTransformSample);
   std::fill_n(centre_, round_up(dim, kDimPadding), Real(0));
   std::fill_n(origin_, round_up(dim, kDimPadding), Real(0));
   screen_.transform = {dim, 1, 0};
 
+  const RowReader<Real> read(codes, size);
   const Real* sample[kTransformSample];
   const Array<Real> units(screen_.embedding.unit_codes ? size * dim : 0);
   for (int64_t i = 0; i < size; ++i) {
-    sample[i] = codes[i * codes.count / size];
+    sample[i] = read(i * codes.count / size, i);
     if (!screen_.embedding.unit_codes) continue;
     const Real factor = normalizer<Real>(kernel.norm(sample[i], dim));
     kernel.add_difference(nullptr, factor, sample[i], origin_, dim, &units[i * dim]);
@@ -160,7 +161,7 @@ void PackedCodes<Real>::choose_transform() {
 template <class Real>
 void PackedCodes<Real>::pack(Runtime& runtime) {
   const Kernels<Real>& kernel = kernels<Real>();
-  const Codes<Real>& codes = screen_.codes;
+  const Rows& codes = screen_.codes;
   choose_transform();
   const Array<uint32_t> hashes(codes.count);
   NormBounds bounds{};
@@ -168,11 +169,13 @@ void PackedCodes<Real>::pack(Runtime& runtime) {
   const int64_t padded = round_up(codes.count, kCodePadding);
   const int64_t size = task_size(60 + codes.dim, kCodePadding);
   for_each_range(runtime, padded, size, [&](int64_t begin, int64_t end) {
+    const RowReader<Real> read(codes);
     for (int64_t code = begin; code < lesser(end, codes.count); ++code) {
-      hashes[code] = kernel.hash(codes[code], codes.dim);
-      if (screen_.norms) screen_.norms[code] = kernel.norm(codes[code], codes.dim);
+      const Real* values = read(code);
+      hashes[code] = kernel.hash(values, codes.dim);
+      if (screen_.norms) screen_.norms[code] = kernel.norm(values, codes.dim);
     }
-    const NormBounds own = screen_.product->pack(screen_, begin, end, screen_scratch(codes.dim));
+    const NormBounds own = screen_.product->pack(screen_, begin, end, scratch_for<Real>(codes));
     const std::lock_guard lock(merging);
     bounds = {greater(bounds.norm, own.norm), greater(bounds.residual, own.residual)};
   });
@@ -184,7 +187,7 @@ void PackedCodes<Real>::pack(Runtime& runtime) {
 
 template <class Real>
 void PackedCodes<Real>::link_copies(const uint32_t* hashes) {
-  const Codes<Real>& codes = screen_.codes;
+  const Rows& codes = screen_.codes;
   header_->has_copies = false;
   std::vector<int32_t> latest(std::bit_ceil(uint64_t(2 * codes.count)), -1);
   for (int32_t code = 0; code < codes.count; ++code) {
@@ -193,7 +196,8 @@ void PackedCodes<Real>::link_copies(const uint32_t* hashes) {
       int32_t& slot = latest[at & (latest.size() - 1)];
       if (slot >= 0) {
         if (hashes[slot] != hashes[code] ||
-            std::memcmp(codes[slot], codes[code], codes.dim * sizeof(Real)) != 0) {
+            std::memcmp(codes.row(0, slot), codes.row(0, code),
+                        codes.dim * element_size(codes.dtype)) != 0) {
           continue;
         }
         next_copy_[slot] = code;

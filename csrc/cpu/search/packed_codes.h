@@ -15,16 +15,15 @@ class PackedCodes {
   static const TileProduct<Real>& first_product(int64_t dim);
 
   // `codes` must outlive this.
-  PackedCodes(const Codes<Real>& codes, MetricKind metric, const TileProduct<Real>& product,
+  PackedCodes(const Rows& codes, MetricKind metric, const TileProduct<Real>& product,
               Runtime& runtime);
 
   // For prepared codebooks, which keep the first product's block in the caller's memory. It may
   // have been stored for another instruction set or by another version, and then `load` gives
   // nothing.
   static int64_t bytes(int64_t count, int64_t dim);
-  static void store(const Codes<Real>& codes, MetricKind metric, void* memory, Runtime& runtime);
-  static std::optional<PackedCodes> load(const Codes<Real>& codes, MetricKind metric,
-                                         const void* memory);
+  static void store(const Rows& codes, MetricKind metric, void* memory, Runtime& runtime);
+  static std::optional<PackedCodes> load(const Rows& codes, MetricKind metric, const void* memory);
 
   const Screen<Real>& screen() const { return screen_; }
 
@@ -41,7 +40,7 @@ class PackedCodes {
   };
 
   // Points the arrays into `memory`.
-  PackedCodes(const Codes<Real>& codes, MetricKind metric, const TileProduct<Real>& product,
+  PackedCodes(const Rows& codes, MetricKind metric, const TileProduct<Real>& product,
               const void* memory);
 
   uint64_t format() const;

@@ -15,7 +15,7 @@ void prepare(const PrepareParams& params, Runtime& runtime) {
   with_working_type(codes.dtype, codes.dtype, [&]<class Real>(Real) {
     const int64_t bytes = PackedCodes<Real>::bytes(codes.count, codes.dim);
     for_each_problem(runtime, codes.batch, [&](int64_t problem) {
-      PackedCodes<Real>::store(codes_of<Real>(codes.problem(problem)), params.metric,
+      PackedCodes<Real>::store(codes.problem(problem), params.metric,
                                static_cast<char*>(params.packed) + problem * bytes, runtime);
     });
   });

@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kBlock)
     const int64_t problem = flat / x.count;
     const bool kept = !params.mask || params.mask[flat];
     const int64_t index = params.indices[flat];
-    const Vector code = vector_at(params.codebook.codes, problem, greater<int64_t>(index, 0));
+    const Vector code = vector_at(params.database.codes, problem, greater<int64_t>(index, 0));
     if (index >= 0) {
       distances += reported_squared_distance<Real>(vector_at(x, problem, flat % x.count), code);
     } else if (kept) {
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kBlock)
   const double rows = block_total(block_rows, blocks);
   if (threadIdx.x != 0) return;
   const double loss = rows > 0 ? distances / (rows * params.x.dim) : 0;
-  const Dtype real = working_dtype(params.x.dtype, params.codebook.codes.dtype);
+  const Dtype real = working_dtype(params.x.dtype, params.database.codes.dtype);
   store_element(params.commitment_loss, real, 0, loss);
   store_element(params.codebook_loss, real, 0, loss);
 }
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kBlock)
 }  // namespace
 
 void quantize(const QuantizeParams& params, Runtime& runtime) {
-  Search search(params.x, params.codebook, params.indices);
+  Search search({params.x, params.database, {params.metric}, params.indices});
   search.mask = params.mask;
   find_best(search, runtime);
 
@@ -63,7 +63,7 @@ void quantize(const QuantizeParams& params, Runtime& runtime) {
   double *block_distances, *block_rows;
   const Workspace workspace =
       allocate(runtime, array(block_distances, blocks), array(block_rows, blocks));
-  with_working_type(params.x.dtype, params.codebook.codes.dtype, [&](auto real) {
+  with_working_type(params.x.dtype, params.database.codes.dtype, [&](auto real) {
     launch(gather_kernel<decltype(real)>, blocks, kBlock, sizeof(ReductionShared), runtime.stream(),
            params, block_distances, block_rows);
   });

@@ -1,7 +1,7 @@
 #include "cuda/search/assign.h"
 
 #include "cuda/search/best.h"
-#include "cuda/search/codebook.h"
+#include "cuda/search/database.h"
 #include "cuda/search/products/float16.h"
 
 namespace vqcore::cuda {
@@ -27,7 +27,7 @@ void Assigner::keep_rows(Search search) {
 
 void Assigner::assign(const Rows& codes, int64_t* indices, const int* active) {
   if (x_.batch * x_.count == 0) return;
-  Search search(x_, {codes, MetricKind::kEuclidean, nullptr}, indices);
+  Search search({x_, {codes}, {}, indices});
   if (!workspace_ && takes_tensor_path(search)) keep_rows(search);
   search.active = active;
   search.packed = transform_;
@@ -37,9 +37,8 @@ void Assigner::assign(const Rows& codes, int64_t* indices, const int* active) {
 
 void measure(const Rows& x, const Rows& codes, int64_t* indices, const int* active, Dtype dtype,
              void* distances, void* stream) {
-  Search search(x, {codes, MetricKind::kEuclidean, nullptr}, indices);
+  Search search({x, {codes}, {}, indices, distances});
   search.active = active;
-  search.distances = distances;
   measure_best(search, dtype, stream);
 }
 

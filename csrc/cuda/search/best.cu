@@ -1,9 +1,9 @@
 // Runs the stages that find each row's nearest code.
 #include "cuda/search/best.h"
 
-#include "cuda/search/codebook.h"
 #include "cuda/search/collectors/class_leaders.h"
 #include "cuda/search/collectors/under_threshold.h"
+#include "cuda/search/database.h"
 #include "cuda/search/products/float16.h"
 #include "cuda/search/slabs.h"
 
@@ -15,7 +15,7 @@ constexpr int kCapacity = 32;
 
 // Refills the lists that overflowed, without tensor cores.
 void screen_overflow(const Search& search, const CandidateLists& lists, void* stream) {
-  with_working_type(search.x.dtype, search.codes.dtype, [&](auto real) {
+  with_working_type(search.x.dtype, search.database.codes.dtype, [&](auto real) {
     using Path = PlainPath<decltype(real)>;
     Path::screen(search, Path::tiling(search).listed_rows(search, lists.overflow, 1, kCapacity),
                  ClassLeaders<decltype(real)>{lists}, stream);
@@ -95,7 +95,7 @@ void find_best(Search search, Runtime& runtime) {
   if (on_tensor_cores) {
     search_on_tensor_cores(search, runtime);
   } else {
-    with_working_type(search.x.dtype, search.codes.dtype, [&](auto real) {
+    with_working_type(search.x.dtype, search.database.codes.dtype, [&](auto real) {
       Slabs(search.x, 0).for_each([&](const Slab& slab) {
         search_plainly<decltype(real)>(slab.of(search), runtime);
       });

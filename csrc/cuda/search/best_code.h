@@ -51,7 +51,7 @@ class BestCode {
 // The answer for a zero row that is equally far from all codes; -1 if no code is finite.
 VQ_DEVICE int first_finite_code(const Search& search, int64_t problem) {
   const CodeSummary* summaries = search.packed.summaries[problem];
-  for (int code = 0; code < search.codes.count; ++code) {
+  for (int code = 0; code < search.database.codes.count; ++code) {
     if (summaries[code].lower == summaries[code].lower) return code;
   }
   return -1;

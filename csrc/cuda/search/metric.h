@@ -56,7 +56,7 @@ struct Centring {
   Real scale;
 
   VQ_DEVICE Centring(const Search& search, int64_t problem)
-      : centre{search.packed.centres[problem], kDtypeOf<Real>, search.codes.dim},
+      : centre{search.packed.centres[problem], kDtypeOf<Real>, search.database.codes.dim},
         scale(Real(search.packed.transforms[problem]->scale)) {}
 
   VQ_DEVICE void apply(Strip<Real>& strip, int64_t start) const {
@@ -99,7 +99,9 @@ class RowDistances {
   }
 
  private:
-  VQ_DEVICE Vector code_at(int code) const { return vector_at(search_.codes, problem_, code); }
+  VQ_DEVICE Vector code_at(int code) const {
+    return vector_at(search_.database.codes, problem_, code);
+  }
 
   VQ_DEVICE auto reported_pair(int code) const {
     if constexpr (sizeof(Real) == 8) {
@@ -114,7 +116,7 @@ class RowDistances {
   // A distance does not depend on the transform.
   template <class Function>
   VQ_DEVICE void visit(Function function) const {
-    visit_metric<Real>(search_.metric, {row_.dim, 1, 0}, function);
+    visit_metric<Real>(search_.question.metric, {row_.dim, 1, 0}, function);
   }
 
   const Search& search_;

@@ -41,7 +41,7 @@ class NearestCodes {
  public:
   VQ_DEVICE NearestCodes(const Search& search, int64_t problem, int row, Neighbour* buffer,
                          int places)
-      : row_(search, problem, row), buffer_(buffer), places_(places), k_(search.k) {}
+      : row_(search, problem, row), buffer_(buffer), places_(places), k_(search.question.k) {}
 
   VQ_DEVICE int count() const { return count_; }
   VQ_DEVICE bool has_room() const { return count_ + kWarpTeams <= places_; }

@@ -18,7 +18,7 @@ VQ_DEVICE int gather(const Search& search, const CandidateLists& lists, int64_t 
   const int64_t problem = flat / search.x.count;
   const int row = int(flat % search.x.count);
   const bool listed = lists.codes && lists.lengths[flat] <= lists.capacity;
-  const int length = listed ? lists.lengths[flat] : int(search.codes.count);
+  const int length = listed ? lists.lengths[flat] : int(search.database.codes.count);
 
   // No screen lists codes for a row that is not finite, or for one that is equally far from all.
   bool all_tie = false;
@@ -27,19 +27,19 @@ VQ_DEVICE int gather(const Search& search, const CandidateLists& lists, int64_t 
     if (!is_finite_vector<Real>(x)) return 0;
     all_tie = search.embedding.unit_rows && is_zero_vector<Real>(x);
   }
-  if (search.ambiguous && !all_tie && length > search.k) search.ambiguous[flat] = true;
+  if (search.ambiguous && !all_tie && length > search.question.k) search.ambiguous[flat] = true;
 
   NearestCodes<Real> nearest(search, problem, row, buffer, places);
   for (int next = 0; next < length;) {
     for (; next < length && nearest.has_room(); next += kWarpTeams) {
-      if (all_tie && nearest.count() >= search.k) break;
+      if (all_tie && nearest.count() >= search.question.k) break;
       const int own = next + lane() / kTeam;
       nearest.offer(own >= length ? -1 : listed ? lists.codes[flat * lists.capacity + own] : own);
     }
     if (all_tie) break;
     nearest.keep_nearest();
   }
-  return lesser(nearest.count(), search.k);
+  return lesser(nearest.count(), search.question.k);
 }
 
 // A reported distance can be a little under the one before it, and is then raised to that.
@@ -47,12 +47,12 @@ template <class Real>
 VQ_DEVICE void write_answer(const Search& search, int64_t flat, const Neighbour* buffer,
                             int count) {
   double before = -INFINITY;
-  for (int place = lane(); place - lane() < search.k; place += kWarp) {
+  for (int place = lane(); place - lane() < search.question.k; place += kWarp) {
     double distance = place < count ? greater(before, buffer[place].estimate.distance) : before;
     distance = warp_scan(distance, Greatest{});
     before = __shfl_sync(kWholeWarp, distance, kWarp - 1);
-    if (place >= search.k) continue;
-    const int64_t to = flat * search.k + place;
+    if (place >= search.question.k) continue;
+    const int64_t to = flat * search.question.k + place;
     search.indices[to] = place < count ? buffer[place].code : -1;
     static_cast<Real*>(search.distances)[to] = place < count ? Real(distance) : Real(NAN);
   }
@@ -80,7 +80,7 @@ void refine_top_k(const Search& search, const CandidateLists& lists, Runtime& ru
   const int64_t rows = search.x.batch * search.x.count;
   const int64_t blocks = lesser<int64_t>(
       ceil_div(rows, kWarps), kBlocksPerMultiprocessor * current_device().multiprocessors);
-  const int64_t places = (lists.codes ? lists.capacity : search.codes.count) + kWarpTeams;
+  const int64_t places = (lists.codes ? lists.capacity : search.database.codes.count) + kWarpTeams;
   int64_t shared_bytes = kWarps * places * sizeof(Neighbour);
   Neighbour* buffers = nullptr;
   Workspace workspace;

@@ -56,7 +56,7 @@ VQ_DEVICE void for_each_job(const Search& search, const Pass& pass, Visit visit)
   const int entries = pass.rows.size(search, problem);
   if (entries == 0) return;
   const int row_tiles = (entries + Product::kRows - 1) / Product::kRows;
-  const int code_tiles = (int(search.codes.count) + Product::kCodes - 1) / Product::kCodes;
+  const int code_tiles = (int(search.database.codes.count) + Product::kCodes - 1) / Product::kCodes;
   const int splits = greater(1, lesser(pass.wanted_jobs / row_tiles, pass.most_splits));
   const int share = code_tiles / splits, extra = code_tiles % splits;
 
@@ -89,7 +89,9 @@ struct Tiling {
   int tile_cost, job_cost;       // of one tile, and of starting a job, in any one unit
 
   int64_t row_tiles(const Search& search) const { return ceil_div(search.x.count, rows); }
-  int code_tiles(const Search& search) const { return int(ceil_div(search.codes.count, codes)); }
+  int code_tiles(const Search& search) const {
+    return int(ceil_div(search.database.codes.count, codes));
+  }
 
   // Of the splits that just fill one to four waves of blocks, the one that ends first.
   int best_splits(const Search& search) const {

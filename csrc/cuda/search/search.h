@@ -1,26 +1,17 @@
 // What the stages of a search work on, and hand each other. docs/cuda-kernels.md has the picture.
 #pragma once
 
-#include "common/metrics/list.h"
-#include "common/params.h"
+#include "common/search_params.h"
 #include "cuda/runtime/warp.h"
 #include "cuda/search/code_order.h"
 #include "cuda/search/packed.h"
 
 namespace vqcore::cuda {
 
-// Some whole problems, or some rows of one.
-struct Search {
-  Rows x;      // (B, N, d)
-  Rows codes;  // (B, K, d)
-  MetricKind metric;
+// The params of some whole problems, or of some rows of one, with what the stages work out. The
+// distances may be null if k is 1.
+struct Search : SearchParams {
   Embedding embedding;
-  const void* prepared;  // null, or what `prepare` wrote
-  int k = 1;
-
-  int64_t* indices;           // out (B, N, k)
-  void* distances = nullptr;  // out (B, N, k) Real; may be null if k is 1
-  bool* ambiguous = nullptr;  // out (B, N), or null: the rows that the first screen left open
 
   // For k = 1 alone.
   const int* active = nullptr;  // (B), or null; problems marked 0 are left alone
@@ -30,16 +21,12 @@ struct Search {
   PackedCodes packed{};
   PackedRows packed_rows{};
 
-  Search(const Rows& x, const Codebook& codebook, int64_t* indices)
-      : x(x),
-        codes(codebook.codes),
-        metric(codebook.metric),
-        embedding(embedding_of(metric)),
-        prepared(codebook.packed),
-        indices(indices),
-        order(CodeOrder::natural(codes.count)) {}
+  explicit Search(const SearchParams& params)
+      : SearchParams(params),
+        embedding(embedding_of(question.metric)),
+        order(CodeOrder::natural(database.codes.count)) {}
 
-  VQ_INLINE Dtype real() const { return working_dtype(x.dtype, codes.dtype); }
+  VQ_INLINE Dtype real() const { return working_dtype(x.dtype, database.codes.dtype); }
   VQ_DEVICE int64_t flat(int64_t problem, int row) const { return problem * x.count + row; }
   VQ_DEVICE bool is_masked(int64_t flat_row) const { return mask && !mask[flat_row]; }
 };

@@ -69,7 +69,8 @@ __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
   const int entries = rows.size(search, problem);
   for (int entry = blockIdx.x % blocks_per_problem * kBlockWarps + warp_in_block(); entry < entries;
        entry += blocks_per_problem * kBlockWarps) {
-    const Score upper = kth_least(minima + search.flat(problem, entry) * groups, groups, search.k);
+    const Score upper =
+        kth_least(minima + search.flat(problem, entry) * groups, groups, search.question.k);
     if (lane() != 0) continue;
     const int row = rows.row(search, problem, entry);
     const int64_t flat = search.flat(problem, row);

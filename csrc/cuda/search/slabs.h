@@ -17,13 +17,13 @@ struct Slab {
     Search part = whole;
     part.x.data = whole.x.row(problem, row);
     part.x.count = rows;
-    part.codes.data = whole.codes.row(problem, 0);
-    part.x.batch = part.codes.batch = problems;
+    part.database.codes.data = whole.database.codes.row(problem, 0);
+    part.x.batch = part.database.codes.batch = problems;
     part.packed = whole.packed.from(problem);
-    advance(part.indices, first * part.k);
+    advance(part.indices, first * part.question.k);
     if (part.distances) {
       part.distances =
-          static_cast<char*>(part.distances) + first * part.k * element_size(part.real());
+          static_cast<char*>(part.distances) + first * part.question.k * element_size(part.real());
     }
     advance(part.ambiguous, first);
     advance(part.active, problem);

@@ -1,5 +1,5 @@
 // Summarises each code, for the metrics that do not take codes as they are.
-#include "cuda/search/codebook.h"
+#include "cuda/search/database.h"
 #include "cuda/search/products/plain_bound.h"
 
 namespace vqcore::cuda {
@@ -40,7 +40,7 @@ VQ_DEVICE CodeSummary summarise(const Search& search, int64_t problem, const Vec
 // One team a code.
 template <class Real>
 __global__ void __launch_bounds__(kBlock, 2) summaries_kernel(Search search) {
-  const Rows& codes = search.codes;
+  const Rows& codes = search.database.codes;
   const int64_t problem = team_in_grid() / codes.count, code = team_in_grid() % codes.count;
   if (problem >= codes.batch || !is_active(search.active, problem)) return;
   const CodeSummary summary = summarise<Real>(search, problem, vector_at(codes, problem, code));
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__(kBlock, 2) summaries_kernel(Search search) {
 
 void summarise_codes(const Search& search, void* stream) {
   launch(search.real() == Dtype::kFloat64 ? summaries_kernel<double> : summaries_kernel<float>,
-         ceil_div(search.codes.batch * search.codes.count, kBlockTeams), kBlock, 0, stream, search);
+         ceil_div(search.database.codes.batch * search.database.codes.count, kBlockTeams), kBlock,
+         0, stream, search);
 }
 
 }  // namespace vqcore::cuda

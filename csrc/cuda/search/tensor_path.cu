@@ -15,7 +15,8 @@ template <class Collector>
 void TensorPath::screen(const Search& search, const Pass& pass, const Collector& collector,
                         void* stream) {
   // A duplicate cannot be the one best code, but it counts among the best k.
-  const PerProblem<CodeTerms> lower = search.k == 1 ? search.packed.distinct : search.packed.lower;
+  const PerProblem<CodeTerms> lower =
+      search.question.k == 1 ? search.packed.distinct : search.packed.lower;
   const PerProblem<CodeTerms> terms =
       Collector::kBound == Bound::kLower ? lower : search.packed.upper;
   with_tensor_plan(search,

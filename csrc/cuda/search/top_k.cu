@@ -2,9 +2,9 @@
 // candidates under it, and then their exact order.
 #include "cuda/search/top_k.h"
 
-#include "cuda/search/codebook.h"
 #include "cuda/search/collectors/group_minima.h"
 #include "cuda/search/collectors/under_threshold.h"
+#include "cuda/search/database.h"
 #include "cuda/search/products/float16.h"
 
 namespace vqcore::cuda {
@@ -45,7 +45,7 @@ void list_candidates(const Search& search, const RowList& rows, const CandidateL
 
 void search_slab(Search search, bool on_tensor_cores, Runtime& runtime) {
   const int64_t rows = search.x.batch * search.x.count, packed_rows = on_tensor_cores ? rows : 0;
-  CandidateLists lists{int(list_capacity(search.k)), nullptr, nullptr, {}};
+  CandidateLists lists{int(list_capacity(search.question.k)), nullptr, nullptr, {}};
   RowList overflow;
   const Workspace workspace =
       allocate(runtime, array(lists.lengths, rows), array(lists.codes, rows * lists.capacity),
@@ -61,7 +61,7 @@ void search_slab(Search search, bool on_tensor_cores, Runtime& runtime) {
                                 runtime);
     plain_rows = overflow;
   }
-  with_working_type(search.x.dtype, search.codes.dtype, [&](auto real) {
+  with_working_type(search.x.dtype, search.database.codes.dtype, [&](auto real) {
     list_candidates<PlainPath<decltype(real)>>(search, plain_rows, lists, runtime);
   });
   refine_top_k(search, lists, runtime);
@@ -73,7 +73,7 @@ void find_top_k(Search search, Runtime& runtime) {
   const int64_t rows = search.x.batch * search.x.count;
   if (rows == 0) return;
   if (search.ambiguous) fill_bytes(search.ambiguous, 0, rows, runtime.stream());
-  const bool screens = search.codes.count > list_capacity(search.k);
+  const bool screens = search.database.codes.count > list_capacity(search.question.k);
   const bool on_tensor_cores = takes_tensor_path(search) && screens;
   const Workspace packed = pack_codes(search, on_tensor_cores, runtime);
   if (!screens) {
@@ -84,10 +84,10 @@ void find_top_k(Search search, Runtime& runtime) {
 
   // Rounding the groups' size down can double their number, and each of the overflow's splits adds
   // one for each of the 16 threads that share a row.
-  search.order = CodeOrder::scattered(search.codes.count);
-  const int64_t groups = 2 * Groups::wanted(search.k) + 16 * kLeastOverflowSplits;
+  search.order = CodeOrder::scattered(search.database.codes.count);
+  const int64_t groups = 2 * Groups::wanted(search.question.k) + 16 * kLeastOverflowSplits;
   const int64_t row_bytes = groups * element_size(search.real()) +
-                            list_capacity(search.k) * sizeof(int) +
+                            list_capacity(search.question.k) * sizeof(int) +
                             (on_tensor_cores ? float16_row_bytes(search.x.dim) : 0);
   Slabs(search.x, row_bytes).for_each([&](const Slab& slab) {
     search_slab(slab.of(search), on_tensor_cores, runtime);

@@ -1,6 +1,6 @@
 // Chooses the transform from a sample, by order statistics, so that far vectors do not move it.
 // Any transform gives exact results. A good one leaves fewer rows ambiguous.
-#include "cuda/search/codebook.h"
+#include "cuda/search/database.h"
 #include "cuda/search/metric.h"
 
 namespace vqcore::cuda {
@@ -114,7 +114,7 @@ void find_transform(const Search& search, const Rows& centred, void* stream) {
   const bool samples_rows = embedding.centres_rows && search.x.count > 0;
   const Sampled codes{centred, embedding.unit_codes};
   const Sampled rows = samples_rows ? Sampled{search.x, embedding.unit_rows} : codes;
-  with_working_type(search.x.dtype, search.codes.dtype, [&](auto real) {
+  with_working_type(search.x.dtype, search.database.codes.dtype, [&](auto real) {
     using Real = decltype(real);
     launch(transform_kernel<Real>, centred.batch, kThreads, sizeof(TransformShared<Real>), stream,
            codes, rows, samples_rows ? kTypicalExponent : kTypicalExponentOfCodes,

@@ -9,14 +9,14 @@ namespace vqcore::cpu::VQCORE_ISA {
 template <class Metric, class Real, bool kRunnerUp>
 class Best {
  public:
-  VQ_INLINE Best(const Screen<Real>& screen, const RowBlock<Real>& block, Query<Real>* queries)
+  VQ_INLINE Best(const Screen<Real>& screen, RowBlock<Real>& block, Answer<Real>* answers)
       : refiner_(screen, block),
-        queries_(queries),
+        answers_(answers),
         margin_(reported_margin<Real>(screen.codes.dim)) {
     for (int r = 0; r < block.count; ++r) {
       states_[r] = {kNeverRefine, kNeverRefine, kNoLimit};
-      if (queries[r].radius != kNoLimit) {
-        refiner_.tighten(r, refiner_.limit_at(r, queries[r].radius * margin_));
+      if (answers[r].radius != kNoLimit) {
+        refiner_.tighten(r, refiner_.limit_at(r, answers[r].radius * margin_));
       }
     }
   }
@@ -62,11 +62,11 @@ class Best {
 
   VQ_INLINE void finish(const Sweep<Real>& sweep) {
     for (int r = 0; r < sweep.rows; ++r) {
-      Query<Real>& query = queries_[r];
-      query.is_ambiguous = states_[r].second_score <= refiner_.threshold(r);
-      if (!kRunnerUp && query.best.index >= 0) query.radius = query.best.distance;
+      Answer<Real>& answer = answers_[r];
+      answer.is_ambiguous = states_[r].second_score <= refiner_.threshold(r);
+      if (!kRunnerUp && answer.best.index >= 0) answer.radius = answer.best.distance;
       if (refiner_.ties_all(r)) {
-        take_first_codes(sweep, 1, [&](int64_t code) { query.best = refiner_.measure(r, code); });
+        take_first_codes(sweep, 1, [&](int64_t code) { answer.best = refiner_.measure(r, code); });
       }
     }
   }
@@ -83,17 +83,17 @@ class Best {
     if (score > refiner_.threshold(r)) return;
     tile.scores[tile_row][place] = kNeverRefine;
 
-    Query<Real>& query = queries_[r];
+    Answer<Real>& answer = answers_[r];
     State& state = states_[r];
     state.second_score = lesser(state.second_score, greater(state.lowest_score, score));
     state.lowest_score = lesser(state.lowest_score, score);
 
     Neighbour candidate = measured ? *measured : refiner_.measure(r, tile.first_code + place);
-    if (candidate.distance > query.radius * margin_) return;
+    if (candidate.distance > answer.radius * margin_) return;
     double beaten = candidate.distance;
-    if (wins(r, candidate, query.best)) {
-      beaten = query.best.distance;
-      query.best = candidate;
+    if (wins(r, candidate, answer.best)) {
+      beaten = answer.best.distance;
+      answer.best = candidate;
     } else if (!kRunnerUp) {
       return;
     }
@@ -106,7 +106,7 @@ class Best {
       if (upper < limit) limit = lesser(limit, refiner_.limit_above(r, upper));
     }
     if constexpr (kRunnerUp) {
-      query.radius = lesser(query.radius, beaten);
+      answer.radius = lesser(answer.radius, beaten);
       refiner_.tighten(r, greater(state.least_limit, limit));
       state.least_limit = lesser(state.least_limit, limit);
     } else {
@@ -125,19 +125,19 @@ class Best {
   }
 
   Refiner<Metric, Real> refiner_;
-  Query<Real>* const queries_;
+  Answer<Real>* const answers_;
   const double margin_;
   State states_[kBlockRows];
 };
 
 template <class Metric, class Real, bool kRunnerUp = false>
-bool search_best(const Sweep<Real>& sweep, Request<Real> request) {
-  Query<Real>* queries = request.queries;
+bool search_best(const Sweep<Real>& sweep, const Question&, Answer<Real>* answers) {
   RowBlock<Real> block;
-  load_rows(sweep, [&](int r) { return queries[r].row; }, block);
-  Best<Metric, Real, kRunnerUp> best(sweep.screen, block, queries);
+  load_rows(sweep, [&](int r) { return answers[r].row; }, block);
+  Best<Metric, Real, kRunnerUp> best(sweep.screen, block, answers);
+  int64_t budget = sweep.budget;
   const auto collect = [&](Tile& tile) __attribute__((always_inline)) {
-    return (request.budget -= best.collect(tile)) >= 0;
+    return (budget -= best.collect(tile)) >= 0;
   };
   if (!for_each_tile(sweep, block, collect)) return false;
   best.finish(sweep);

@@ -10,15 +10,15 @@ namespace vqcore::cpu::VQCORE_ISA {
 template <class Metric, class Real>
 class BestK {
  public:
-  VQ_INLINE BestK(const Sweep<Real>& sweep, const RowBlock<Real>& block,
-                  const Request<Real>& request)
+  VQ_INLINE BestK(const Sweep<Real>& sweep, RowBlock<Real>& block, int64_t k,
+                  const Answer<Real>* answers)
       : sweep_(sweep),
         block_(block),
         refiner_(sweep.screen, block),
-        k_(request.k),
+        k_(k),
         capacity_(candidate_capacity(k_, sweep.end - sweep.begin)),
         together_(rows_refined_together(sweep, k_)),
-        sorted_(static_cast<Neighbour*>(request.memory)) {
+        sorted_(static_cast<Neighbour*>(sweep.lists)) {
     Neighbour* measured = sorted_ + capacity_;
     int32_t* chosen = reinterpret_cast<int32_t*>(measured + together_ * capacity_);
     float* own = reinterpret_cast<float*>(chosen + together_ * capacity_);
@@ -26,7 +26,7 @@ class BestK {
       const int64_t shared = together_ > 1 ? r * capacity_ : 0;
       lists_[r] = {own, own + capacity_, reinterpret_cast<int32_t*>(own + 2 * capacity_), 0, k_};
       progress_[r] = {chosen + shared, measured + shared, 0, 0, 0};
-      const double radius = request.queries[r].radius;
+      const double radius = answers[r].radius;
       if (radius != kNoLimit) refiner_.tighten(r, refiner_.limit_at(r, radius));
     }
   }
@@ -50,19 +50,19 @@ class BestK {
   }
 
   // False if the budget ran out with rows still to refine.
-  VQ_INLINE bool finish(Query<Real>* queries, int64_t budget) {
+  VQ_INLINE bool finish(Answer<Real>* answers, int64_t budget) {
     for (int first = 0; first < block_.count; first += together_) {
       if (budget < 0) return false;
       refine(first, first + together_);
       for (int r = first; r < first + together_; ++r) {
-        Query<Real>& query = queries[r];
-        query.found = order(r);
-        for (int64_t i = 0; i < query.found; ++i) query.neighbours[i] = sorted_[i];
+        Answer<Real>& answer = answers[r];
+        answer.found = order(r);
+        for (int64_t i = 0; i < answer.found; ++i) answer.neighbours[i] = sorted_[i];
         budget -= greater<int64_t>(0, progress_[r].done - 2 * k_);
         if (!refiner_.ties_all(r)) continue;
         take_first_codes(sweep_, k_, [&](int64_t code) {
           const double distance = refiner_.measure(r, code).distance;
-          query.neighbours[query.found++] = {{distance, distance, distance}, code};
+          answer.neighbours[answer.found++] = {{distance, distance, distance}, code};
         });
       }
     }
@@ -251,14 +251,15 @@ class BestK {
 };
 
 template <class Metric, class Real>
-bool search_best_k(const Sweep<Real>& sweep, Request<Real> request) {
+bool search_best_k(const Sweep<Real>& sweep, const Question& question, Answer<Real>* answers) {
   RowBlock<Real> block;
-  load_rows(sweep, [&](int r) { return request.queries[r].row; }, block);
-  BestK<Metric, Real> best(sweep, block, request);
+  load_rows(sweep, [&](int r) { return answers[r].row; }, block);
+  BestK<Metric, Real> best(sweep, block, question.k, answers);
+  int64_t budget = sweep.budget;
   const auto collect = [&](const Tile& tile) __attribute__((always_inline)) {
-    return (request.budget -= best.collect(tile)) >= 0;
+    return (budget -= best.collect(tile)) >= 0;
   };
-  return for_each_tile(sweep, block, collect) && best.finish(request.queries, request.budget);
+  return for_each_tile(sweep, block, collect) && best.finish(answers, budget);
 }
 
 }  // namespace vqcore::cpu::VQCORE_ISA

@@ -7,7 +7,7 @@ namespace vqcore::cpu::VQCORE_ISA {
 
 template <class Real>
 void try_rows(const Sweep<Real>& sweep, const Trials<Real>& trials, double* gains) {
-  const Codes<Real> codes = sweep.screen.codes;
+  const Codes<Real> codes = codes_of<Real>(sweep.screen.codes);
   RowBlock<Real> block;
   load_rows(sweep, [&](int r) { return trials.rows[r]; }, block);
   __builtin_memset(trials.improved_by + sweep.begin, 0,

@@ -82,17 +82,19 @@ VQ_INLINE Panel panel_at(const Operands& in, int place) {
 }
 
 template <class Format, class Real>
-NormBounds pack(const Screen<Real>& screen, int64_t begin, int64_t end, void* scratch) {
-  const Codes<Real> codes = screen.codes;
+NormBounds pack(const Screen<Real>& screen, int64_t begin, int64_t end, Scratch scratch) {
+  const Rows& codes = screen.codes;
   const int64_t words = row_words<Format>(codes.dim), stride = word_stride<Format>(codes.dim);
-  uint32_t* rounded_words = static_cast<uint32_t*>(scratch);
+  uint32_t* rounded_words = scratch.words;
   Floats norms{}, residuals{};
   for (int64_t first = begin; first < end; first += kLanes) {
     const int count = int(greater<int64_t>(0, lesser<int64_t>(codes.count - first, kLanes)));
+    const Codes<Real> own =
+        read_codes(codes, count ? first : 0, count, static_cast<Real*>(scratch.widened));
     const Real* vectors[kLanes];
     Real normalizers[kLanes];
     for (int r = 0; r < count; ++r) {
-      vectors[r] = codes[first + r];
+      vectors[r] = own[r];
       normalizers[r] = screen.embedding.unit_codes ? normalizer<Real>(screen.norms[first + r]) : 1;
     }
     const Rounded rounded = round_vectors<Format, true, Real>(

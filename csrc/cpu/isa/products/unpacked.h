@@ -27,9 +27,10 @@ VQ_INLINE Floats load_first_floats(const double* from, int64_t count) {
   return first;
 }
 
-// For each of kLanes codes, the unfolded sums of its products with kRows rows and then with itself.
+// For each of up to kLanes codes, the unfolded sums of its products with kRows rows and then with
+// itself.
 template <int kRows, class Real>
-VQ_INLINE void multiply(const Codes<Real>& codes, int64_t first, const float* rows,
+VQ_INLINE void multiply(const Codes<Real>& codes, const float* rows,
                         Floats (&out)[kRows + 1][kLanes]) {
   // As many as fit the accumulators of a packed panel, and two more.
   constexpr int kCodes = 4 * (kRows + 1) <= kTileRows * kTileVectors + 2 ? 4 : 2;
@@ -38,7 +39,7 @@ VQ_INLINE void multiply(const Codes<Real>& codes, int64_t first, const float* ro
     const Real* own[kCodes];
     Floats sums[kRows + 1][kCodes] = {};
 #pragma GCC unroll 4
-    for (int c = 0; c < kCodes; ++c) own[c] = codes[lesser(first + lane + c, codes.count - 1)];
+    for (int c = 0; c < kCodes; ++c) own[c] = codes[lesser<int64_t>(lane + c, codes.count - 1)];
     const auto add = [&](int64_t i, auto load_part) __attribute__((always_inline)) {
 #pragma GCC unroll 4
       for (int c = 0; c < kCodes; ++c) {
@@ -64,16 +65,17 @@ VQ_INLINE void multiply(const Codes<Real>& codes, int64_t first, const float* ro
 template <int kRows, class Real>
 __attribute__((noinline)) void score_rows(const Screen<Real>& screen, const RowBlock<Real>& block,
                                           Tile& tile) {
-  const Codes<Real> codes = screen.codes;
-  const float* rows = reinterpret_cast<const float*>(block.words) +
-                      tile.first_row * word_stride<WideFormat>(codes.dim);
-  const float error = square_error(codes.dim);
+  const int64_t dim = screen.codes.dim;
+  const float* rows =
+      reinterpret_cast<const float*>(block.words) + tile.first_row * word_stride<WideFormat>(dim);
+  const float error = square_error(dim);
   for (int r = 0; r < kRows; ++r) store(tile.minima[r], splat(kNeverRefine));
 
   for (int place = 0; place < tile.codes; place += kLanes) {
-    const int64_t first = tile.first_code + place;
+    const Codes<Real> codes = read_codes(screen.codes, tile.first_code + place,
+                                         lesser(kLanes, tile.codes - place), block.widened);
     Floats sums[kRows + 1][kLanes];
-    multiply<kRows>(codes, first, rows, sums);
+    multiply<kRows>(codes, rows, sums);
 
     const Floats square = fold_each(sums[kRows], kSum), norm = square_root(square);
     Ints screened = (square <= kMaxScreenedSquare) & (lane_numbers() < tile.codes - place);
@@ -89,7 +91,7 @@ __attribute__((noinline)) void score_rows(const Screen<Real>& screen, const RowB
     store(tile.measured_biases + place, screen.embedding.centres_rows ? bias : Floats{});
     for (uint64_t left = lanes_at_most(unit, Floats{}); left; left &= left - 1) {
       const int at = place + __builtin_ctzll(left);
-      const bool is_present = at < tile.codes && is_finite(codes[tile.first_code + at], codes.dim);
+      const bool is_present = at < tile.codes && is_finite(codes[at - place], dim);
       tile.measured_biases[at] = is_present ? kAlwaysRefine : kNeverRefine;
     }
 
@@ -114,7 +116,7 @@ void score(const Screen<Real>& screen, const RowBlock<Real>& block, Upcoming, Ti
 
 // Dividing by a measured norm moves a unit code as a residual would.
 template <class Real>
-NormBounds pack(const Screen<Real>& screen, int64_t, int64_t, void*) {
+NormBounds pack(const Screen<Real>& screen, int64_t, int64_t, Scratch) {
   return {1, screen.embedding.unit_codes ? square_error(screen.codes.dim) : 0};
 }
 

@@ -126,10 +126,10 @@ int64_t most_children(const ResidualParams& params) {
   return most;
 }
 
-void find_children(const Generation& generation, const Codebook& codebook, Runtime& runtime) {
-  Search search(generation.parents, codebook, generation.children);
+void find_children(const Generation& generation, const Database& stage, Runtime& runtime) {
+  Search search(
+      {generation.parents, stage, {MetricKind::kEuclidean, generation.k}, generation.children});
   if (generation.k == 1) return find_best(search, runtime);
-  search.k = generation.k;
   search.distances = generation.distances;  // the defining ones then replace them
   find_top_k(search, runtime);
 }

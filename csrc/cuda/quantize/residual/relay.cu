@@ -7,7 +7,7 @@
 #include "cuda/runtime/handover.h"
 #include "cuda/runtime/path.h"
 #include "cuda/search/best_code.h"
-#include "cuda/search/codebook.h"
+#include "cuda/search/database.h"
 
 namespace vqcore::cuda {
 namespace {
@@ -93,7 +93,8 @@ __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
   while (draw_job(relay, batch, int(chain.x.count), job)) {
     const StageBatch::Stage given = batch.stages[job.stage - batch.first];
     search.x = chain.input(job.stage);
-    search.codes = {given.codes, given.dtype, 1, given.count, chain.x.dim, 0, given.row_stride};
+    search.database.codes = {given.codes, given.dtype,     1, given.count, chain.x.dim,
+                             0,           given.row_stride};
     search.packed.summaries = {given.summaries, 0};
     wait_for(relay.progress + job.row, job.stage * stage_steps);
 
@@ -118,7 +119,7 @@ __global__ void __launch_bounds__(kBlock, kBlocksPerMultiprocessor)
     if (team_in_block() < parts) own = relay.candidates[job.row * parts + team_in_block()];
     code = nearest_in_block(best.distances(), own);
     if (threadIdx.x == 0) chain.indices[job.row * chain.stage_count + job.stage] = code;
-    take_code<Real>(chain, job.stage, search.codes, job.row, code, threadIdx.x, kBlock);
+    take_code<Real>(chain, job.stage, search.database.codes, job.row, code, threadIdx.x, kBlock);
     step_reaches(relay.progress + job.row, (job.stage + 1) * stage_steps);
   }
 }
@@ -137,7 +138,8 @@ int part_count(const Chain& chain) {
 
 // It has no rows, as packing must not read residuals that are yet to be written.
 Search stage_search(const Chain& chain, int64_t stage) {
-  return {{nullptr, chain.real, 1, 0, chain.x.dim, 0, 0}, chain.stages[stage], nullptr};
+  const Rows no_rows{nullptr, chain.real, 1, 0, chain.x.dim, 0, 0};
+  return Search({no_rows, chain.stages[stage], {chain.metric}, nullptr});
 }
 
 void run_batch(const Chain& chain, int first, const Relay& relay, Runtime& runtime) {
@@ -146,7 +148,7 @@ void run_batch(const Chain& chain, int first, const Relay& relay, Runtime& runti
   for (int i = 0; i < batch.count; ++i) {
     Search search = stage_search(chain, first + i);
     packed.push_back(pack_codes(search, false, runtime));
-    const Rows& codes = search.codes;
+    const Rows& codes = search.database.codes;
     batch.stages[i] = {codes.data, search.packed.summaries.first, codes.row_stride,
                        int(codes.count), codes.dtype};
   }

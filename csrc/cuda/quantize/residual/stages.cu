@@ -30,7 +30,7 @@ void search_by_stages(const Chain& chain, Runtime& runtime) {
   int64_t* found;
   const Workspace workspace = allocate(runtime, array(found, chain.x.count));
   for (int64_t stage = 0; stage < chain.stage_count; ++stage) {
-    find_best(Search(chain.input(stage), chain.stages[stage], found), runtime);
+    find_best(Search({chain.input(stage), chain.stages[stage], {chain.metric}, found}), runtime);
     subtract(chain, stage, found, runtime.stream());
   }
 }

@@ -122,7 +122,7 @@ class ClassLeaders<Real>::Epilogue {
     }
 
     const int first = job_.first_tile * Product::kCodes;
-    const int end = lesser(job_.end_tile * Product::kCodes, int(search.codes.count));
+    const int end = lesser(job_.end_tile * Product::kCodes, int(search.database.codes.count));
     BestCode<Real> best(search, job_.problem, row);
 #pragma unroll 1
     for (int residue = 0; residue < kClasses; ++residue) {

@@ -19,7 +19,7 @@ struct Groups {
   Groups(const Search& search, const Tiling& tiling, int splits) {
     const int64_t own_codes =
         ceil_div(tiling.code_tiles(search), splits) * tiling.codes / tiling.row_threads;
-    size = int(greater<int64_t>(1, search.codes.count / wanted(search.k)));
+    size = int(greater<int64_t>(1, search.database.codes.count / wanted(search.question.k)));
     per_thread = int(ceil_div(own_codes, size));
     per_row = splits * per_thread * tiling.row_threads;
   }

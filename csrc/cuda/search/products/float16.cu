@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kBlock, 2) pack_rows_kernel(Search search) {
 template <class Real>
 VQ_DEVICE void retire_duplicate(const Search& search, int64_t problem, int code, uint32_t hash,
                                 int* seen) {
-  const Rows& codebook = search.codes;
+  const Rows& codebook = search.database.codes;
   const int64_t slots = seen_slots(codebook.count);
   __threadfence();  // this code's terms are written before anyone can retire it
   for (int probe = 0; probe < kMaxProbes; ++probe) {
@@ -144,7 +144,7 @@ VQ_DEVICE CodeTerms upper_terms(const Measures& measures, const Embedding& embed
 // One team a code, padding included.
 template <class Real>
 __global__ void __launch_bounds__(kBlock, 2) pack_codes_kernel(Search search, int* seen) {
-  const Rows& codes = search.codes;
+  const Rows& codes = search.database.codes;
   const PackedCodes& packed = search.packed;
   const int64_t padded = padded_count(codes.count), problem = team_in_grid() / padded;
   const int position = int(team_in_grid() % padded);
@@ -188,8 +188,8 @@ void pack_float16_rows(const Search& search, void* stream) {
 void pack_float16_codes(const Search& search, int* seen, void* stream) {
   static_assert(kWidestTile % kBlockTeams == 0);
   launch(search.real() == Dtype::kFloat64 ? pack_codes_kernel<double> : pack_codes_kernel<float>,
-         search.codes.batch * padded_count(search.codes.count) / kBlockTeams, kBlock, 0, stream,
-         search, seen);
+         search.database.codes.batch * padded_count(search.database.codes.count) / kBlockTeams,
+         kBlock, 0, stream, search, seen);
 }
 
 }  // namespace vqcore::cuda

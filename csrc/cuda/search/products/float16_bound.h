@@ -69,8 +69,8 @@ VQ_DEVICE float tensor_threshold(const Search& search, int64_t problem, RowTerms
   const Transform transform = *search.packed.transforms[problem];
   const double limit =
       upper + (search.real() == Dtype::kFloat64
-                   ? metric_tie_slack<double>(search.metric, transform, row.square, upper)
-                   : metric_tie_slack<float>(search.metric, transform, row.square, upper));
+                   ? metric_tie_slack<double>(search.question.metric, transform, row.square, upper)
+                   : metric_tie_slack<float>(search.question.metric, transform, row.square, upper));
   return limit < kAbsentCodeScore / 2 ? rounded_up<float>(limit) : kAbsentCodeScore / 2;
 }
 

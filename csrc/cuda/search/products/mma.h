@@ -237,7 +237,7 @@ class MmaPlan {
       return shared_bytes_ <= device.shared_per_block &&
              blocks * (shared_bytes_ + 1024) <= device.shared_per_multiprocessor;
     };
-    const bool fills_wide_tile = search.codes.count > Narrow::kCodes;
+    const bool fills_wide_tile = search.database.codes.count > Narrow::kCodes;
     if (fits(false, true, 2)) return;
     if (fills_wide_tile && (fits(true, true, 1) || fits(true, false, 1))) return;
     if (fits(false, false, 2) || fits(false, true, 1)) return;
@@ -257,7 +257,7 @@ class MmaPlan {
   template <class Collector>
   void screen(const Search& search, const Pass& pass, const PerProblem<CodeTerms>& terms,
               const Collector& collector, void* stream) const {
-    const int64_t plane = padded_count(search.codes.count) * kChunkPieces;
+    const int64_t plane = padded_count(search.database.codes.count) * kChunkPieces;
     const int64_t to_next_tile = tiling().codes * kChunkPieces - (chunks_ - 1) * plane;
     launch(wide_ ? screen_kernel<Wide, Collector> : screen_kernel<Narrow, Collector>,
            search.x.batch * pass.blocks_per_problem, wide_ ? Wide::kThreads : Narrow::kThreads,

@@ -49,7 +49,7 @@ class PlainProduct {
   template <class Epilogue>
   static VQ_DEVICE void run(const Arguments& args, const Job& job, Epilogue& epilogue) {
     const Search& search = job.search;
-    const int count = int(search.codes.count);
+    const int count = int(search.database.codes.count);
     const Vector x = vector_at(search.x, job.problem, job.row(team_in_block()));
     const Real factor = embedding_factor<Real>(x, search.embedding.unit_rows);
 
@@ -104,7 +104,8 @@ class PlainProduct {
   // A code that is not screened is staged as zeros, so that its offsets alone make its bounds.
   static VQ_DEVICE void stage_code(const Job& job, int code, int64_t start) {
     const Search& search = job.search;
-    Strip<Real> strip = load_strip<Real>(vector_at(search.codes, job.problem, code), start);
+    Strip<Real> strip =
+        load_strip<Real>(vector_at(search.database.codes, job.problem, code), start);
     if (search.packed.summaries) {
       const CodeSummary summary = search.packed.summaries[job.problem][code];
 #pragma unroll
@@ -143,7 +144,7 @@ class PlainProduct {
 #pragma unroll
     for (int j = 0; j < kOwnCodes; ++j) {
       const int position = first_position + own_code(j);
-      Real offset = position < job.search.codes.count ? 0 : NAN;
+      Real offset = position < job.search.database.codes.count ? 0 : NAN;
       if (summaries && offset == 0) {
         const CodeSummary& summary = summaries[job.problem][job.search.order.code_at(position)];
         offset = bound == Bound::kLower ? summary.lower : summary.upper;

@@ -35,8 +35,9 @@ VQ_DEVICE double differences_limit(const Search& search, double sum) {
   constexpr int kLimit = kMaxScaleExponent<Real>;
   const double margin = 1 + plain_sum_error<Real>(search.x.dim), upper = sum * margin + kUnderflow;
   const int exponent = greater(-kLimit, lesser(-ilogb(upper) / 2, kLimit));
-  const double slack = metric_tie_slack<Real>(
-      search.metric, {search.x.dim, ldexp(1.0, exponent), 0}, 0, ldexp(upper, 2 * exponent - 1));
+  const double slack =
+      metric_tie_slack<Real>(search.question.metric, {search.x.dim, ldexp(1.0, exponent), 0}, 0,
+                             ldexp(upper, 2 * exponent - 1));
   return (upper + ldexp(slack, 1 - 2 * exponent)) * margin + kUnderflow;
 }
 
@@ -50,8 +51,8 @@ VQ_DEVICE Real plain_threshold(const Search& search, int64_t problem, double upp
   const double limit =
       search.embedding.centres_rows
           ? differences_limit<Real>(search, upper)
-          : upper + metric_tie_slack<Real>(search.metric, *search.packed.transforms[problem],
-                                           kUnitSquare, upper);
+          : upper + metric_tie_slack<Real>(search.question.metric,
+                                           *search.packed.transforms[problem], kUnitSquare, upper);
   return limit <= kLargest ? rounded_up<Real>(limit) : Real(INFINITY);
 }
 

@@ -98,7 +98,7 @@ struct Product {
   }
 
   static VQ_DEVICE void produce(const Arguments& args, const Job& job, Cursor& next) {
-    const int64_t plane = padded_count(job.search.codes.count) * kChunkPieces;
+    const int64_t plane = padded_count(job.search.database.codes.count) * kChunkPieces;
     for (int tile = job.first_tile; tile < job.end_tile; ++tile) {
       const Piece* codes =
           job.search.packed.pieces[job.problem] + int64_t(tile) * kCodes * kChunkPieces;

@@ -1,4 +1,4 @@
-#include "cuda/search/codebook.h"
+#include "cuda/search/database.h"
 
 #include "cuda/runtime/ops.h"
 #include "cuda/runtime/path.h"
@@ -77,17 +77,18 @@ Layout prepared_layout(const Rows& codes) {
 }
 
 void place_prepared(Search& search, const void* bytes) {
-  prepared_layout(search.codes).place(search.packed, static_cast<char*>(const_cast<void*>(bytes)));
-  if (!parts_for(search.metric, false).summaries) search.packed.summaries = {};
+  prepared_layout(search.database.codes)
+      .place(search.packed, static_cast<char*>(const_cast<void*>(bytes)));
+  if (!parts_for(search.question.metric, false).summaries) search.packed.summaries = {};
 }
 
 void write_parts(const Search& search, Parts parts, Runtime& runtime) {
   void* stream = runtime.stream();
-  if (parts.transform) find_transform(search, search.codes, stream);
+  if (parts.transform) find_transform(search, search.database.codes, stream);
   if (parts.summaries) summarise_codes(search, stream);
   if (!parts.float16) return;
-  if (search.k > 1) return pack_float16_codes(search, nullptr, stream);
-  const int64_t slots = search.codes.batch * seen_slots(search.codes.count);
+  if (search.question.k > 1) return pack_float16_codes(search, nullptr, stream);
+  const int64_t slots = search.database.codes.batch * seen_slots(search.database.codes.count);
   int* seen;
   const Workspace workspace = allocate(runtime, array(seen, slots));
   fill_bytes(seen, 0, slots * sizeof(int), stream);
@@ -101,22 +102,23 @@ bool takes_tensor_path(const Search& search) {
   const Path forced = forced_path();
   if (!has_tensor_path(x.dim)) return false;
   if (forced != Path::kEither) return forces_tensor_cores(forced);
-  return x.dim >= kLeastTensorDim && search.codes.count >= kLeastTensorCodes &&
-         double(x.batch * x.count) * search.codes.count * x.dim >=
+  return x.dim >= kLeastTensorDim && search.database.codes.count >= kLeastTensorCodes &&
+         double(x.batch * x.count) * search.database.codes.count * x.dim >=
              kLeastTensorWork * current_device().multiprocessors;
 }
 
 Workspace pack_codes(Search& search, bool for_tensor_cores, Runtime& runtime) {
-  if (for_tensor_cores) search.order = CodeOrder::scattered(search.codes.count);
-  if (search.prepared && reinterpret_cast<uintptr_t>(search.prepared) % alignof(Piece) == 0) {
-    place_prepared(search, search.prepared);
+  if (for_tensor_cores) search.order = CodeOrder::scattered(search.database.codes.count);
+  if (search.database.packed &&
+      reinterpret_cast<uintptr_t>(search.database.packed) % alignof(Piece) == 0) {
+    place_prepared(search, search.database.packed);
     return {};
   }
-  Parts parts = parts_for(search.metric, for_tensor_cores);
+  Parts parts = parts_for(search.question.metric, for_tensor_cores);
   if (search.packed.transforms) parts.transform = false;
-  const Layout layout(search.codes, search.real(), parts);
+  const Layout layout(search.database.codes, search.real(), parts);
   if (layout.problem_bytes() == 0) return {};
-  Workspace workspace = runtime.allocate(search.codes.batch * layout.problem_bytes());
+  Workspace workspace = runtime.allocate(search.database.codes.batch * layout.problem_bytes());
   layout.place(search.packed, static_cast<char*>(workspace.get()));
   write_parts(search, parts, runtime);
   return workspace;
@@ -131,7 +133,7 @@ void prepare(const PrepareParams& params, Runtime& runtime) {
   const Rows& codes = params.codes;
   Rows no_rows = codes;
   no_rows.count = 0;
-  Search search(no_rows, {codes, params.metric, nullptr}, nullptr);
+  Search search({no_rows, {codes}, {params.metric}, nullptr});
   search.order = CodeOrder::scattered(codes.count);
   place_prepared(search, params.packed);
   fill_bytes(params.packed, 0, codes.batch * prepared_layout(codes).problem_bytes(),

@@ -1,4 +1,4 @@
-// The arguments that say how a codebook is searched: its metric, and its packed form.
+// Turns an op's arguments into a database and a metric.
 #pragma once
 
 #include "torch/registration.h"
@@ -19,11 +19,24 @@ inline int64_t packed_size(const RowsArgument& codes) {
 // Nothing if it is of no use: in another precision than the search's, or not this backend's size.
 inline OptionalTensor usable_packed(const RowsArgument& codes, const OptionalTensor& given,
                                     Dtype real) {
-  if (!given || codes.dtype() != real) return std::nullopt;
+  if (!given || working_dtype(codes.dtype(), codes.dtype()) != real) return std::nullopt;
   const Shape shape = codes.problem_shape({packed_size(codes)});
   if (given->dim() == 0 || given->size(given->dim() - 1) != shape.back()) return std::nullopt;
   const OptionalTensor packed = codes.matching(given, "packed", shape, ScalarType::Byte);
   return uintptr_t(packed->const_data_ptr()) % 16 == 0 ? packed : std::nullopt;
 }
+
+// x with a codebook to search.
+struct SearchOperands : Operands {
+  SearchOperands(const Tensor& x, const Tensor& codes, const OptionalTensor& given, int64_t number)
+      : Operands(x, codes, "codebook"),
+        metric(metric_kind(number)),
+        packed(usable_packed(codebook, given, working)) {}
+
+  Database database() const { return {codebook.rows(), data_or_null<void>(packed)}; }
+
+  MetricKind metric;
+  OptionalTensor packed;
+};
 
 }  // namespace vqcore

@@ -70,6 +70,8 @@ def nearest(
         least, choice = table.min(-1, keepdim=True) if k is None else table.sort(stable=True)
         distance[found, :count] = least[:, :count]
         index[found, :count] = finite_codes[choice[:, :count]]
+    if metric == "cosine":  # rounding can take its formula just out of range
+        distance.clamp_(0, 2)
     shape = x.shape[:-1] if k is None else (*x.shape[:-1], k)
     return index.view(shape), distance.view(shape)
 

@@ -220,3 +220,16 @@ def test_in_quantize_the_metric_only_chooses_the_code(device, metric):
         results.append([indices.cpu(), *(t.cpu().float() for t in (quantized, *losses, *grads))])
     torch.testing.assert_close(*results)
     assert not results[0][0].equal(vqcore.quantize(x, codebook, mask=mask).indices.cpu())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("k", [None, 2])
+def test_cosine_distances_stay_in_their_range(device, dtype, k):
+    rows = torch.randn(40, 48, dtype=dtype)
+    table = reference._cosine(rows, rows)
+    assert table.min() < 0, "the formula itself must leave the range here"
+    found = on(device, vqcore.nearest, rows, rows, k=k, metric="cosine")
+    assert found.distances.min() == 0
+    assert_exact(device, rows, rows, k=k, metric="cosine")
+    opposite = on(device, vqcore.nearest, rows[:, None], -rows[:, None], metric="cosine")
+    assert opposite.distances.max() == 2

@@ -28,8 +28,13 @@ class Cosine {
 
   template <class Pair>
   VQ_INLINE Estimate estimate(const Pair& pair) const {
-    const double reported = distance(pair);
-    return {reported, reported - 2 * error_, reported + 2 * error_};
+    const double rough = distance(pair);
+    return {rough, rough - 2 * error_, rough + 2 * error_};
+  }
+
+  // Rounding can take the formula just out of its range. A NaN stays one.
+  static VQ_INLINE double reported(double distance) {
+    return distance < 0 ? 0 : distance > 2 ? 2 : distance;
   }
 
   VQ_INLINE double score_limit(const EmbeddedRow& row, double distance) const {

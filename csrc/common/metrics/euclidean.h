@@ -24,9 +24,11 @@ class Euclidean {
 
   template <class Pair>
   VQ_INLINE Estimate estimate(const Pair& pair) const {
-    const double reported = distance(pair);
-    return {reported, reported * (1 - lane_error_), reported * (1 + lane_error_)};
+    const double sum = distance(pair);
+    return {sum, sum * (1 - lane_error_), sum * (1 + lane_error_)};
   }
+
+  static VQ_INLINE double reported(double distance) { return distance; }
 
   VQ_INLINE double score_limit(const EmbeddedRow& row, double distance) const {
     return (distance * squared_scale_ - row.least_square) / 2 + kUnderflowSlack;

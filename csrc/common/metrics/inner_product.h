@@ -27,9 +27,11 @@ class InnerProduct {
 
   template <class Pair>
   VQ_INLINE Estimate estimate(const Pair& pair) const {
-    const double reported = distance(pair), error = 2 * error_ * pair.row_norm() * pair.code_norm();
-    return {reported, reported - error, reported + error};
+    const double sum = distance(pair), error = 2 * error_ * pair.row_norm() * pair.code_norm();
+    return {sum, sum - error, sum + error};
   }
+
+  static VQ_INLINE double reported(double distance) { return distance; }
 
   VQ_INLINE double score_limit(const EmbeddedRow& row, double distance) const {
     return (distance + row.centre_dot) * row.normalizer * scale_ + slack_;

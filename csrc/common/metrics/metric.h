@@ -7,6 +7,7 @@
 //   kUsesNorms    whether its formula asks a pair for norms, which are then worth keeping
 //   distance(pair)           its formula. On an InOrder pair that is the defining distance
 //   estimate(pair)           the same on a pair that sums in lanes, with its error; float32 only
+//   reported(d)              what a caller is told of that distance
 //   score_limit(row, d)      no code whose defining distance is at most d has a lower bound above
 //   tie_slack(row, s)        no code that ties or beats one whose true score is at most s has a
 //                            lower bound above s plus this
@@ -64,9 +65,10 @@ template <template <class> class Metric, class Real, class Pair>
 VQ_INLINE Estimate estimate_distance(const Metric<Real>& metric, const Pair& pair) {
   if constexpr (sizeof(Real) == 8) {
     const double distance = metric.distance(pair);
-    return {distance, distance, distance};
+    return {metric.reported(distance), distance, distance};
   } else {
-    return metric.estimate(pair);
+    const Estimate estimate = metric.estimate(pair);
+    return {metric.reported(estimate.distance), estimate.low, estimate.high};
   }
 }
 

@@ -1,11 +1,8 @@
 #!/usr/bin/env python3
-"""Trains one small image VQ-VAE with each of several quantizers, all at 10 bits a position."""
+"""Trains one small image VQ-VAE with each of several quantizers, and compares their errors."""
 
 import argparse
-import itertools
-import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,79 +13,83 @@ from vqcore.bench.datasets import FASHION_MNIST_FOLDER, fashion_mnist
 from vqcore.errors import UserError
 from vqcore.nn import FiniteScalarQuantizer, LookupFreeQuantizer, ResidualQuantizer, VectorQuantizer
 
-DIM, CODES, BATCH = 32, 1024, 128
+DIM = 32
+STAGES = 2
+GRID = 4
 HELD_OUT = {"fashion-mnist": 5000, "digits": 297}
 
 
-def ours(**options: Any) -> nn.Module:
-    return VectorQuantizer(DIM, CODES, channels_first=True, **options)
+def library(codes: int, stages: int = 1) -> nn.Module:
+    """vector-quantize-pytorch, with its k-means start and its expiry of dead codes."""
+    from vector_quantize_pytorch import ResidualVQ, VectorQuantize
+
+    options: dict[str, Any] = {"kmeans_init": True, "dead_code_threshold_ratio": 0.1}
+    if stages == 1:
+        return VectorQuantize(dim=DIM, codebook_size=codes, **options)
+    return ResidualVQ(dim=DIM, codebook_size=codes, num_quantizers=stages, **options)
 
 
-def theirs(**options: float) -> nn.Module:
-    from vector_quantize_pytorch import VectorQuantize
+def fsq(codes: int) -> nn.Module:
+    """Levels of 8 and 4, whose product is `codes`."""
+    bits = codes.bit_length() - 1
+    digits = (bits + 2) // 3
+    return FiniteScalarQuantizer([2 ** ((bits + i) // digits) for i in range(digits)], dim=DIM)
 
-    best = {"kmeans_init": True, "dead_code_threshold_ratio": 0.1}
-    return VectorQuantize(DIM, CODES, accept_image_fmap=True, **best, **options)
 
-
-LAYERS: dict[str, Callable[[], nn.Module]] = {
-    "vqcore": ours,
-    "residual": partial(ResidualQuantizer, DIM, 32, 2, channels_first=True),
-    "fsq": partial(FiniteScalarQuantizer, [8, 8, 4, 4], dim=DIM, channels_first=True),
-    "lfq": partial(LookupFreeQuantizer, CODES, dim=DIM, channels_first=True),
-    "vqcore-short": lambda: ours(decay=0.8, restart_after=5, commitment_weight=1.0),
-    "vqcore-refit": lambda: ours(refit_every=100),
-    "library": theirs,
-    "library-plain": lambda: theirs(rotation_trick=False),
-    "library-as-ours": lambda: theirs(rotation_trick=False, decay=0.99, commitment_weight=0.25),
+LAYERS: dict[str, Callable[[int], nn.Module]] = {
+    "vector": lambda codes: VectorQuantizer(DIM, codes),
+    "fsq": fsq,
+    "lfq": lambda codes: LookupFreeQuantizer(codes, dim=DIM),
+    "residual": lambda codes: ResidualQuantizer(DIM, codes, STAGES),
+    "library-vector": library,
+    "library-residual": lambda codes: library(codes, STAGES),
 }
-KINDS = ["vqcore", "residual", "fsq", "lfq"]
 
 
 class Autoencoder(nn.Module):
-    """Each 4 x 4 pixels become one position."""
+    """Each of an image's GRID x GRID patches becomes one position."""
 
-    def __init__(self, layer: Callable[[], nn.Module]) -> None:
+    def __init__(self, layer: str, codes: int, side: int) -> None:
         super().__init__()
-        self.encoder = nn.Sequential(
-            *(nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU()),
-            *(nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()),
-            nn.Conv2d(32, DIM, 1),
-        )
-        self.decoder = nn.Sequential(
-            *(nn.Conv2d(DIM, 32, 3, 1, 1), nn.ReLU()),
-            *(nn.ConvTranspose2d(32, 16, 4, 2, 1), nn.ReLU()),
-            *(nn.Conv2d(16, 4, 3, 1, 1), nn.PixelShuffle(2)),
-        )
-        self.quantizer = layer()  # last, so that the other weights start alike for every layer
+        self.patches, pixels = nn.PixelUnshuffle(side // GRID), (side // GRID) ** 2
+        self.encoder = nn.Sequential(nn.Linear(pixels, 64), nn.ReLU(), nn.Linear(64, DIM))
+        self.decoder = nn.Sequential(nn.Linear(DIM, 64), nn.ReLU(), nn.Linear(64, pixels))
+        self.quantizer = LAYERS[layer](
+            codes
+        )  # last, so that the other weights start alike for every layer
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The mean squared error, the codes, and the quantizer's loss."""
-        quantized, indices, loss = self.quantizer(self.encoder(images))
-        return nn.functional.mse_loss(self.decoder(quantized), images), indices, loss
-
-
-def train(model: Autoencoder, images: Tensor, steps: int, seed: int) -> None:
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3, fused=True)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
-    order = torch.Generator().manual_seed(seed)
-    for _ in range(steps):
-        error, _, loss = model(images[torch.randint(len(images), (BATCH,), generator=order)])
-        optimizer.zero_grad()
-        (error + loss).backward()
-        optimizer.step()
-        schedule.step()
+        patches = self.patches(images).flatten(2).mT  # (batch, positions, pixels)
+        quantized, indices, loss = self.quantizer(self.encoder(patches))
+        return nn.functional.mse_loss(self.decoder(quantized), patches), indices, loss.sum()
 
 
 @torch.no_grad()
-def evaluate(model: Autoencoder, images: Tensor) -> tuple[float, int, float]:
-    """The error, the codes used and their perplexity. A chain's code is all its indices."""
-    model.eval()
-    errors, batches, _ = zip(*map(model, images.split(500)), strict=True)
-    indices = torch.cat(batches).flatten(0, 2)
-    shares = indices.unique(dim=0, return_counts=True)[1] / len(indices)
-    perplexity = torch.special.entr(shares).sum().exp().item()
-    return torch.stack(errors).mean().item(), len(shares), perplexity
+def evaluate(model: Autoencoder, images: Tensor) -> tuple[float, int]:
+    """The error, and the codes in use. Of a chain, those of its first stage count."""
+    errors, batches, _ = zip(*map(model.eval(), images.split(500)), strict=True)
+    first_stage = torch.atleast_3d(torch.cat(batches))[..., 0]
+    return torch.stack(errors).mean().item(), len(first_stage.unique())
+
+
+def train(layer: str, seed: int, images: Tensor, arguments: argparse.Namespace) -> Tensor:
+    """What `evaluate` gives after each of the numbers of steps."""
+    training, held_out = images.tensor_split([-HELD_OUT[arguments.data]])
+    torch.manual_seed(seed)
+    model = Autoencoder(layer, arguments.codes, images.shape[-1])
+    order = torch.Generator().manual_seed(seed)
+    optimizer = torch.optim.Adam(model.parameters(), arguments.learning_rate, fused=True)
+    results = []
+    for step in range(1, max(arguments.steps) + 1):
+        batch = training[torch.randint(len(training), (arguments.batch_size,), generator=order)]
+        error, _, loss = model.train()(batch)
+        optimizer.zero_grad()
+        (error + loss).backward()
+        optimizer.step()
+        if step in arguments.steps:
+            results.append(evaluate(model, held_out))
+    return torch.tensor(results)
 
 
 def digits() -> Tensor:
@@ -100,10 +101,13 @@ def digits() -> Tensor:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=KINDS)
+    parser.add_argument("--layers", nargs="+", choices=LAYERS, default=["vector", "fsq", "lfq"])
     parser.add_argument("--data", choices=HELD_OUT, default="fashion-mnist")
-    parser.add_argument("--steps", type=int, default=1500)
-    parser.add_argument("--seed", type=int, nargs="+", default=[0], help="a run for each")
+    parser.add_argument("--codes", type=int, choices=[2**n for n in range(1, 17)], default=256)
+    parser.add_argument("--batch-size", type=int, default=64)
+    parser.add_argument("--learning-rate", type=float, default=1e-3)
+    parser.add_argument("--steps", type=int, nargs="+", default=[400], help="a result after each")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="a run for each")
     parser.add_argument("--fashion-mnist", type=Path, default=FASHION_MNIST_FOLDER)
     arguments = parser.parse_args()
     try:
@@ -114,17 +118,14 @@ def main() -> None:
     except UserError as error:
         parser.error(str(error))
 
-    training, held_out = images.tensor_split([-HELD_OUT[arguments.data]])
-
-    print(f"{'layer':16} {'error':>8} {'codes':>6} {'perplexity':>10} {'seconds':>8} {'seed':>5}")
-    for name, seed in itertools.product(arguments.layers, arguments.seed):
-        torch.manual_seed(seed)
-        model, start = Autoencoder(LAYERS[name]), time.perf_counter()
-        train(model, training, arguments.steps, seed)
-        seconds = time.perf_counter() - start
-        per_pixel, used, perplexity = evaluate(model, held_out)
-        row = f"{name:16} {per_pixel:8.5f} {used:6} {perplexity:10.0f} {seconds:8.1f} {seed:5}"
-        print(row, flush=True)
+    print(f"{'layer':16} {'steps':>6} {'codes':>6} {'error':>8}  each seed's error")
+    for layer in arguments.layers:
+        runs = torch.stack([train(layer, seed, images, arguments) for seed in arguments.seeds], 2)
+        for steps, (errors, used) in zip(sorted(set(arguments.steps)), runs, strict=True):
+            each = " ".join(f"{error:.5f}" for error in errors)
+            print(
+                f"{layer:16} {steps:6} {used.mean():6.0f} {errors.mean():8.5f}  {each}", flush=True
+            )
 
 
 if __name__ == "__main__":

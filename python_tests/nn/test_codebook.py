@@ -95,34 +95,6 @@ def test_refit_every_can_change_between_runs(kind, assign, before, after):
     resumed(gaussian(9, 6))
 
 
-@pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("kind", ["vector", "residual"])
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("rows_needed", 9),
-        ("rows_needed", -1),
-        ("ema_weights", 0),
-        ("ema_weights", math.nan),
-        ("recent_counts", -1),
-        ("idle_steps", 2**46),
-    ],
-)
-def test_impossible_state_is_an_error_that_names_the_cure(name, value, kind, training):
-    quantizer = WITH_CODES[kind](init="random").train(training)
-    getattr(list(quantizer.modules())[-1], name).fill_(value)
-    with pytest.raises(RuntimeError, match=rf"{name} holds impossible .* reset_parameters\(\)"):
-        quantizer(gaussian(20, 6))
-
-
-def test_codes_alone_are_enough_for_an_uninitialised_module():
-    quantizer = VectorQuantizer(1, 2)
-    for buffer in quantizer.buffers():
-        buffer.fill_(-7)
-    quantizer.load_state_dict({"codebook": column(0, 5)}, strict=False)
-    assert quantizer(column(4)).indices == 1
-
-
 def test_micro_batches_at_the_manuals_settings_follow_whole_batches():
     def error(**options):
         whole, split = Codebook(1, 2, decay=0.9, restart_after=12), Codebook(1, 2, **options)

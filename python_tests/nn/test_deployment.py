@@ -1,4 +1,4 @@
-"""The quantizers in ONNX graphs, in traces and in transformers models."""
+"""The quantizers in ONNX graphs and in traces."""
 
 import io
 import math
@@ -6,11 +6,10 @@ import math
 import onnxruntime
 import pytest
 import torch
-import transformers
-from quantizer_helpers import EVERY_KIND, assert_same, gaussian, state_of, trained
+from quantizer_helpers import EVERY_KIND, assert_same, gaussian, trained
 from torch.testing import assert_close
 
-from vqcore.nn import Codebook, ResidualQuantizer, VectorQuantizer
+from vqcore.nn import VectorQuantizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -88,51 +87,3 @@ def test_a_trace_survives_a_file(kind):
 def test_a_trace_of_a_learning_quantizer_names_torch_export():
     with pytest.raises(RuntimeError, match=r"eval\(\) .* torch\.export"):
         torch.jit.trace(trained("vector"), gaussian(3, 6))
-
-
-class Plain(transformers.PreTrainedModel):
-    config_class = transformers.BertConfig
-
-    def __init__(self, config):
-        super().__init__(config)
-        self.encoder = torch.nn.Linear(6, 6)
-        self.add_layers()
-        self.post_init()
-
-    def add_layers(self):
-        pass
-
-
-class WithoutRecipe(Plain):
-    def add_layers(self):
-        self.quantizers = torch.nn.ModuleList(build() for build in EVERY_KIND.values())
-        self.quantizers.append(ResidualQuantizer(6, 4, 2, refit_every=2))
-
-
-class WithRecipe(WithoutRecipe):
-    def _init_weights(self, module):
-        super()._init_weights(module)
-        if isinstance(module, Codebook):
-            module.reset_parameters()
-
-
-@pytest.fixture
-def checkpoint(tmp_path):
-    """One without quantizers. Memory that is never written reads as NaN or the largest integer."""
-    Plain(transformers.BertConfig()).save_pretrained(tmp_path / "plain")
-    torch.use_deterministic_algorithms(True)
-    yield tmp_path / "plain"
-    torch.use_deterministic_algorithms(False)
-
-
-def test_the_recipe_initialises_new_quantizers_and_keeps_loaded_ones(checkpoint, tmp_path):
-    model = WithRecipe.from_pretrained(checkpoint).train()
-    for quantizer in model.quantizers:
-        assert quantizer(gaussian(200, 6)).quantized.isfinite().all() and quantizer.started
-    model.save_pretrained(tmp_path / "trained")
-    assert_same(state_of(WithRecipe.from_pretrained(tmp_path / "trained")), state_of(model))
-
-
-def test_without_the_recipe_the_error_points_to_it(checkpoint):
-    with pytest.raises(RuntimeError, match="In a transformers model"):
-        WithoutRecipe.from_pretrained(checkpoint).quantizers[1](gaussian(20, 6))

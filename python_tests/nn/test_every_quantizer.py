@@ -5,11 +5,13 @@ import math
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from quantizer_helpers import EVERY_KIND, assert_same, gaussian, state_of, trained
+from quantizer_helpers import EVERY_KIND, WITH_CODES, assert_same, gaussian, state_of, trained
 
-from vqcore.nn import FiniteScalarQuantizer, LookupFreeQuantizer, VectorQuantizer
+from vqcore.nn import FiniteScalarQuantizer, LookupFreeQuantizer, ResidualQuantizer, VectorQuantizer
+from vqcore.rows import as_rows
 
 each_kind = pytest.mark.parametrize("kind", EVERY_KIND)
 pytestmark = pytest.mark.filterwarnings("error")
@@ -76,7 +78,8 @@ def test_what_is_no_index_is_refused(kind):
 
 @each_kind
 def test_utilization_shows_a_collapse_within_ten_calls(kind):
-    quantizer, x = trained(kind), gaussian(50, 6) * 3
+    options = {"warmup": False} if kind in WITH_CODES else {}  # which would restart them
+    quantizer, x = trained(kind, **options), gaussian(50, 6) * 3
     quantizer(x)
     assert quantizer.utilization().live.gt(2).all()
     calls = [quantizer(x[:1].expand(50, 6)).indices for _ in range(10)]
@@ -111,6 +114,78 @@ def test_no_rows_give_no_loss(kind, training):
             quantized, indices, loss, *_ = quantizer(x, mask)
         assert loss == 0 and quantized.eq(0).all() and indices.eq(-1).all()
         assert quantized.shape == x.shape
+
+
+BARE = {
+    "bare-fsq": partial(FiniteScalarQuantizer, [4, 3, 2, 5, 5, 7]),
+    "bare-lfq": partial(LookupFreeQuantizer, 64),
+}
+
+
+@pytest.mark.parametrize("kind", EVERY_KIND | BARE)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64], ids=str)
+def test_decode_gives_the_dtype_of_a_cast_module(kind, dtype):
+    quantizer = BARE[kind]() if kind in BARE else trained(kind)
+    torch.nn.Sequential(quantizer).eval().to(dtype).cpu()
+    quantized, indices, *_ = quantizer(gaussian(50, 6).to(dtype))
+    assert_same(copy.deepcopy(quantizer).decode(indices), quantized)
+    assert_same(quantizer.encode(gaussian(50, 6).to(dtype)), indices)
+    assert quantizer.decode(indices, dtype=torch.float32).dtype == torch.float32
+    assert quantizer.float().decode(indices).dtype == torch.float32
+
+
+def test_unfreezing_leaves_stopped_what_was_stopped_before():
+    quantizer = ResidualQuantizer(6, 4, 3, codebook_dim=2, update="gradient")
+    quantizer.project_in.requires_grad_(False)
+    quantizer.stages[0].freeze()
+    quantizer.stages[1].codebook.requires_grad_(False)
+
+    def learning():
+        return [p.requires_grad for p in quantizer.parameters()], [
+            stage.frozen for stage in quantizer.stages
+        ]
+
+    before = learning()
+    assert quantizer.freeze().freeze().frozen and learning() == ([False] * 7, [True] * 3)
+    quantizer.freeze(False)
+    assert learning() == before
+    quantizer.stages[0].freeze(False)
+    assert quantizer.stages[0].codebook.requires_grad
+    assert not quantizer.freeze(False).project_in.weight.requires_grad
+
+
+FORMS = {
+    "uint8": lambda x: x.astype(np.uint8),
+    "integer tensor": torch.from_numpy,
+    "big-endian columns": lambda x: np.asfortranarray(x.astype(">f4")),
+    "frame": pd.DataFrame,
+    "lists": np.ndarray.tolist,
+    "chunks": lambda x: [x[:7], x[7:]],
+}
+
+
+@each_kind
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_encode_and_refit_take_what_kmeans_takes(kind, form):
+    x = np.random.default_rng(0).integers(200, size=(60, 6))
+    rows, mask, quantizer = as_rows(form(x)), x[:, 0] > 20, trained(kind)
+    assert_same(quantizer.encode(form(x), mask), quantizer.encode(rows, torch.from_numpy(mask)))
+    if kind in WITH_CODES:
+        twin = copy.deepcopy(quantizer)
+        quantizer.refit(form(x), mask=mask, seed=0)
+        twin.refit(rows[mask], seed=0)
+        torch.testing.assert_close(state_of(quantizer), state_of(twin))
+
+
+@each_kind
+def test_a_masked_array_is_refused(kind):
+    quantizer = trained(kind)
+    calls = {"encode": gaussian(40, 6), "decode": quantizer.encode(gaussian(40, 6))}
+    if kind in WITH_CODES:
+        calls |= {"refit": gaussian(40, 6), "set_codes": quantizer.codebook.detach()}
+    for name, tensor in calls.items():
+        with pytest.raises(ValueError, match="has a mask"):
+            getattr(quantizer, name)(np.ma.masked_greater(tensor.numpy(), 0))
 
 
 def test_freeze_takes_only_a_bool():

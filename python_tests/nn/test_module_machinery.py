@@ -71,9 +71,9 @@ def _fresh_compiler():
 
 def test_opcheck_of_the_ops_behind_the_modules():
     quantizer, x = QUANTIZERS["ema"](), torch.randn(20, 6)
-    state, started = list(quantizer.state_dict().values()), torch.zeros((), dtype=torch.bool)
+    state, started = list(quantizer.state_dict().values()), torch.tensor(0)
     ops, opcheck = torch.ops.vqcore, torch.library.opcheck
-    opcheck(ops._before_search, (state[:5], started, x, None, False, False))
+    opcheck(ops._before_search, (state[:5], started, x, None, False, False, True))
     quantized, indices, _ = quantizer(x)
     opcheck(ops._after_search, (state, started, x, quantized, indices, 0.9, True, 1, 2, False))
     opcheck(ops._moving_averages, (x, indices, *state[:4], 0.9))

@@ -39,7 +39,7 @@ def test_the_kmeans_start_is_a_fixed_point_of_the_averages(device):
 @pytest.mark.parametrize("update", UPDATES)
 @pytest.mark.parametrize("slices", [1, 2])
 def test_the_start_waits_for_enough_rows_and_clusters_them_all(device, update, slices):
-    options = {"update": update, "slices": slices}
+    options = {"update": update, "slices": slices, "warmup": False}
     piecewise, at_once = (seeded(4, 8, **options).to(device) for _ in range(2))
     x = gaussian(12, 4, device=device)
     for batch in x[:3], x[3:7]:

@@ -56,6 +56,18 @@ def work(rank, folder):
         register_fsdp_forward_method(sharded.quantizer, "refit")
         results[name, "fsdp"] = train(sharded, sharded, rank)
 
+    torch.manual_seed(rank)
+    for device in "cpu", "meta":
+        with torch.device(device):
+            quantizer = fully_shard(QUANTIZERS["gradient"](), mesh=mesh)
+        if device == "meta":
+            quantizer.to_empty(device="cpu")
+        started = [quantizer.started]
+        for rows in torch.randn(2, 2, 6):
+            quantizer(rows).loss.backward()
+            started.append(quantizer.started)
+        results["started", device] = started
+
     results["biases"] = HierarchicalSoftmax(6, 11, counts=range(11)).word_bias.detach()
     sharded.output.reset_parameters()
     results["reset biases"] = sharded.output.word_bias.full_tensor().detach()
@@ -72,6 +84,11 @@ def test_the_ranks_agree_and_sharding_changes_nothing(ranks, name):
     for wrapper in "ddp", "fsdp":
         torch.testing.assert_close(*(rank[name, wrapper] for rank in ranks), rtol=0, atol=0)
     torch.testing.assert_close(ranks[0][name, "fsdp"], ranks[0][name, "ddp"])
+
+
+@pytest.mark.parametrize("built_on", ["cpu", "meta"])
+def test_shards_from_different_seeds_are_still_placeholders(ranks, built_on):
+    assert [rank["started", built_on] for rank in ranks] == [[False, False, True]] * 2
 
 
 def test_a_sharded_softmax_resets(ranks):

@@ -1,12 +1,10 @@
-"""The image example, on scikit-learn's digits and on made-up images."""
+"""The image example, on scikit-learn's digits."""
 
-import gzip
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 SCRIPT = Path(__file__).parents[2] / "scripts/image_vqvae.py"
 
@@ -17,36 +15,26 @@ def printed_rows(flags, monkeypatch, capsys):
     return [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
 
 
-def test_the_four_kinds_have_equal_bits_and_are_the_default(monkeypatch, capsys):
-    rows = printed_rows(["--data=digits", "--steps=4"], monkeypatch, capsys)
-    assert [row[0] for row in rows] == ["vqcore", "residual", "fsq", "lfq"]
-    assert all(0 < float(row[1]) < 1 and 1 <= int(row[3]) <= int(row[2]) <= 1024 for row in rows)
-    layers = [runpy.run_path(str(SCRIPT))["LAYERS"][row[0]]() for row in rows]
-    assert {q.codebook_size ** getattr(q, "num_quantizers", 1) for q in layers} == {1024}
+@pytest.mark.parametrize("codes", [2, 256, 1024])
+def test_the_default_layers_have_equal_bits(codes):
+    layers = runpy.run_path(str(SCRIPT))["LAYERS"]
+    assert {layers[name](codes).codebook_size for name in ("vector", "fsq", "lfq")} == {codes}
 
 
-@pytest.mark.slow
-def test_the_settings_for_short_runs_match_the_other_library(monkeypatch, capsys):
-    flags = [
-        "--data=digits",
-        "--steps=250",
-        "--seed",
-        *"01234",
-        "--layers",
-        "vqcore-short",
-        "library",
+def test_each_layer_has_a_row_for_each_number_of_steps(monkeypatch, capsys):
+    rows = printed_rows(
+        ["--data", "digits", "--steps", "2", "20", "--seeds", "0", "1"], monkeypatch, capsys
+    )
+    assert [row[:2] for row in rows] == [
+        [n, s] for n in ("vector", "fsq", "lfq") for s in ("2", "20")
     ]
-    errors = [float(row[1]) for row in printed_rows(flags, monkeypatch, capsys)]
-    assert sum(errors[:5]) <= sum(errors[5:])
+    assert all(1 <= int(row[2]) <= 256 and len(row) == 6 for row in rows)
+    assert float(rows[1][3]) < float(rows[0][3])
 
 
 @pytest.mark.slow
-def test_both_layers_learn_to_draw_the_images(tmp_path, monkeypatch, capsys):
-    blocks = torch.randint(256, (5200, 7, 7), generator=torch.Generator().manual_seed(0))
-    images = blocks.repeat_interleave(4, 1).repeat_interleave(4, 2).to(torch.uint8)
-    content = gzip.compress(bytes(16) + images.numpy().tobytes(), compresslevel=1)
-    (tmp_path / "train-images-idx3-ubyte.gz").write_bytes(content)
-    flags = ["--steps=400", f"--fashion-mnist={tmp_path}", "--layers", "vqcore", "library"]
-    rows = printed_rows(flags, monkeypatch, capsys)
-    assert [row[0] for row in rows] == ["vqcore", "library"]
-    assert all(float(row[1]) < (images / 255).var() / 2 for row in rows), rows
+@pytest.mark.parametrize("layer", ["vector", "residual"])
+def test_the_defaults_are_level_with_the_other_library(layer, monkeypatch, capsys):
+    flags = f"--data digits --steps 100 400 --seeds 0 1 2 --layers {layer} library-{layer}"
+    errors = [float(row[3]) for row in printed_rows(flags.split(), monkeypatch, capsys)]
+    assert errors[0] <= errors[2] and errors[1] <= errors[3]

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from vqcore.nn import _updates
+from vqcore.nn._allocation import initialise_
 from vqcore.nn._gradients import straight_through
 from vqcore.nn._indices import in_range, index_argument
 from vqcore.nn._quantizer import Quantizer, unflattened, widened, without_masked
 from vqcore.nn._recompute import CodebookHistory, is_recomputing
 from vqcore.nn._settings import check_update_rule, checked_codes, checked_schedule, checked_sizes
 from vqcore.nn._shard import copy_whole, is_sharded, write_moved_codes
-from vqcore.nn._state import Reservoir, State, check_initialised, impossible_buffer
+from vqcore.nn._state import ZEROS_SEED, Reservoir, State, awaits_start, placeholders
 from vqcore.nn._tracing import (
     is_eager,
     is_traced,
@@ -24,9 +25,12 @@ from vqcore.nn._tracing import (
 )
 from vqcore.nn._training_ops import around_search
 from vqcore.nn._utilization import RecentIndices, Utilization, utilization_of
-from vqcore.ops.arguments import Array
 from vqcore.ops.extension import is_transformed
 from vqcore.ops.quantization import Quantized, quantize, unfused
+from vqcore.rows import Array, Data
+
+# float32 holds each seed, so an average of equal buffers keeps it.
+_MOST_SEEDS = 2**24
 
 
 def _unit(vectors: Tensor) -> Tensor:
@@ -58,6 +62,8 @@ class Codebook(Quantizer):
             zeros, and rows of zeros do not count.
         restart_after: Move a code to a far row after this many training calls without a row.
             `None` never does, nor does `update="kmeans"`.
+        warmup: After a k-means start, begin with a lower `decay` and `restart_after`, and raise
+            them call by call, so that the codes keep up with an encoder that is still young.
         refit_every: Refit on a reservoir of recent rows after each this many training calls.
         reservoir_size: Its rows. The default is 64 for each code.
         cosine: Scale rows and codes to unit length.
@@ -73,7 +79,7 @@ class Codebook(Quantizer):
     rows_needed: Tensor
 
     _shard: Tensor | None = None
-    _state_checked = False
+    _warned = False
 
     def __init__(
         self,
@@ -85,6 +91,7 @@ class Codebook(Quantizer):
         decay: float = 0.99,
         init: Literal["kmeans", "random", "residual"] = "kmeans",
         restart_after: int | None = 100,
+        warmup: bool = True,
         refit_every: int | None = None,
         reservoir_size: int | None = None,
         cosine: bool = False,
@@ -100,6 +107,7 @@ class Codebook(Quantizer):
         self.update = update
         self.decay = decay
         self.init = init
+        self.warmup = bool(warmup)
         self.cosine = cosine
         self.distributed = distributed
 
@@ -126,18 +134,13 @@ class Codebook(Quantizer):
 
     def reset_parameters(self) -> None:
         """Return the codebook to the untrained state, with random codes of about unit length."""
-        # All through nn.init, which transformers patches to spare the tensors that it has loaded.
-        nn.init.normal_(self.codebook, std=self.codebook_dim**-0.5)
-        if self.init == "residual":
-            nn.init.zeros_(self.codebook)
-        for buffer in self._reservoir():
-            nn.init.zeros_(buffer)
-        self._reset_statistics(rows_needed=0 if self.init == "random" else self.codebook_size)
+        self._seed = self._new_seed()
+        self._initialise_all()
 
     @property
     def started(self) -> bool:
         """False while the k-means start still waits for rows."""
-        return not self.rows_needed
+        return not awaits_start(self._state())
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Quantized:
         """`vqcore.quantize` of `x` (..., dim). In training mode, the codes then learn from it."""
@@ -148,24 +151,29 @@ class Codebook(Quantizer):
         return Quantized(quantized, self._shaped_indices(indices, shape), *losses)
 
     @torch.no_grad()
-    def encode(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def encode(self, x: Data, mask: Array | None = None) -> Tensor:
         """The indices that `forward` gives in eval mode. Nothing changes, in any mode."""
-        rows, mask, shape = self._to_rows(x, mask, self.codebook)
+        rows, mask, shape = self._data_to_rows(x, mask, self.codebook)
         rows, kept = self._sliced(rows, mask)
-        self._check_state()
-        indices = nearest_indices(rows, self._searched(self.codebook))
+        indices = nearest_indices(rows, self._searched(self.codes_in_use()))
         return self._shaped_indices(indices if kept is None else indices.where(kept, -1), shape)
 
-    def decode(self, indices: Array) -> Tensor:
-        """What `forward` gives for `indices`, as it returns them. Index -1 gives zeros."""
+    def decode(self, indices: Array, *, dtype: torch.dtype | None = None) -> Tensor:
+        """What `forward` gives for `indices`, in `dtype` or the module's. -1 gives zeros."""
         indices, shape = self._index_rows(indices)
-        self._check_state()
+        codebook = self._searched(self.codes_in_use()).flatten(0, -2)
         first_of_slice = torch.arange(self.slices, device=indices.device) * self.codebook_size
-        codes = nn.functional.embedding(
-            indices.clamp_min(0) + first_of_slice, self._searched(self.codebook).flatten(0, -2)
-        )
+        codes = nn.functional.embedding(indices.clamp_min(0) + first_of_slice, codebook)
         kept = indices >= 0
-        return self._from_rows(without_masked(codes, kept).flatten(1), kept.any(1), shape)
+        return self._decoded(without_masked(codes, kept).flatten(1), kept.any(1), shape, dtype)
+
+    def codes_in_use(self) -> Tensor:
+        """`codebook`, for a use that does not learn. The first warns if it holds placeholders."""
+        # At one row, a Module.__getattr__ for each stage of a chain would show.
+        buffer = None if torch.compiler.is_compiling() else self._buffers.get("codebook")
+        if not torch.compiler.is_compiling() and not self._warned:
+            self._warn_unless_started()
+        return self.codebook if buffer is None else buffer
 
     @torch.no_grad()
     def set_codes(self, codes: Array) -> None:
@@ -174,14 +182,17 @@ class Codebook(Quantizer):
         copy_whole(self.codebook, codes)
         if self._shard is not None:
             copy_whole(self._shard, codes)
-        self._reset_statistics(rows_needed=0)
+        self.ema_weights.fill_(1)
+        for buffer in self.recent_counts, self.idle_steps, self.rows_needed:
+            buffer.zero_()
+        self._forget_old_state()
 
     @torch.no_grad()
     def refit(
         self,
-        x: Tensor,
+        x: Data,
         *,
-        mask: Tensor | None = None,
+        mask: Array | None = None,
         seed: int | None = None,
         rounds: int = 5,
         oversampling: float = 2.0,
@@ -193,7 +204,7 @@ class Codebook(Quantizer):
         """
         ranks = _updates.sharing_ranks(self.distributed)
         with ranks.together():
-            rows, mask, _ = self._to_rows(x, mask, self.codebook)
+            rows, mask, _ = self._data_to_rows(x, mask, self.codebook)
         rows, _ = self._sliced(rows if mask is None else rows[mask], None)
         before = self.codebook.clone()
         _updates.fit(
@@ -205,7 +216,7 @@ class Codebook(Quantizer):
             oversampling=oversampling,
             max_iters=max_iters,
         )
-        self._recent.clear()
+        self._forget_old_state()
         if self._shard is not None:
             write_moved_codes(self._shard, before, self.codebook)
 
@@ -256,7 +267,7 @@ class Codebook(Quantizer):
 
     def _assign(self, rows: Tensor, mask: Tensor | None, codebook: Tensor) -> Quantized:
         if not self.training or self._frozen:
-            self._check_state()
+            self.codes_in_use()
         elif is_traced():
             raise RuntimeError(
                 "a trace or an ONNX graph cannot update a codebook: "
@@ -276,7 +287,9 @@ class Codebook(Quantizer):
         gathered = None if self._shard is None else state[0].clone()
         before_search, after_search = around_search(inputs)
         skip_zeros = self.init == "residual"
-        codes = before_search(state, started, inputs, mask, skip_zeros, self.distributed)
+        codes = before_search(
+            state, started, inputs, mask, skip_zeros, self.distributed, self.warmup
+        )
         if not torch.compiler.is_compiling() and started is not None:
             self._history.record(rows, codes)
         if codebook.requires_grad:
@@ -302,7 +315,8 @@ class Codebook(Quantizer):
     # The state.
 
     def _state(self) -> State:
-        codebook = self.codebook.detach() if self.update == "gradient" else self.codebook
+        is_parameter = self.update == "gradient" or "codebook" in self._parameters
+        codebook = self.codebook.detach() if is_parameter else self.codebook
         return State(
             codebook, self.ema_weights, self.recent_counts, self.idle_steps, self.rows_needed
         )
@@ -310,35 +324,46 @@ class Codebook(Quantizer):
     def _reservoir(self) -> list[Tensor]:
         return [getattr(self, name) for name in Reservoir._fields] if self.refit_every else []
 
-    def _check_state(self) -> None:
-        """Before the codes are used without learning. It reads the device, so only once."""
-        if torch.compiler.is_compiling() or self._state_checked or not is_eager(self.rows_needed):
+    def _warn_unless_started(self) -> None:
+        """It reads the device, so only once."""
+        if not is_eager(self.rows_needed):
             return
         if self.rows_needed.is_cuda and torch.cuda.is_current_stream_capturing():
             return
-        if not self._started:
-            check_initialised(self._state())
-            if not self.started:
-                warnings.warn(
-                    "this quantizer has not started: a codebook has seen fewer training rows than "
-                    "it has codes, so they are placeholders. Train until `started` is True, or "
-                    "call refit() or set_codes()",
-                    stacklevel=1,  # one place for all of a chain's stages, so it is shown once
-                )
-        self._state_checked = True
+        if not self._started and not self.started:
+            warnings.warn(
+                "this quantizer has not started: a codebook has seen fewer training rows than "
+                "it has codes, so they are placeholders. Train until `started` is True, or "
+                "call refit() or set_codes()",
+                stacklevel=1,  # one place for all of a chain's stages, so it is shown once
+            )
+        self._warned = True
 
-    def _reset_statistics(self, rows_needed: int) -> None:
-        nn.init.zeros_(self.recent_counts)
-        nn.init.zeros_(self.idle_steps)
-        nn.init.ones_(self.ema_weights)
-        nn.init.constant_(self.rows_needed, rows_needed)
+    def _new_seed(self) -> int:
+        """Of the placeholders, or 0 if there are none."""
+        if self.init != "kmeans":
+            return ZEROS_SEED if self.init == "residual" else 0
+        drawn = torch.randint(ZEROS_SEED + 1, _MOST_SEEDS, (), device="cpu")
+        # Ranks that each hold a shard of a parameter must agree, whatever their own seeds.
+        return int(drawn) if is_eager(drawn) and self.update != "gradient" else _MOST_SEEDS
+
+    def _initialise(self, name: str) -> None:
+        tensor = getattr(self, name)
+        if name != "codebook":
+            needed = self.codebook_size if self._seed else 0
+            values = {"ema_weights": 1, "idle_steps": -self._seed, "rows_needed": needed}
+            nn.init.constant_(tensor, values.get(name, 0))
+        elif not self._seed:
+            nn.init.normal_(tensor, std=self.codebook_dim**-0.5)
+        elif not tensor.is_meta:
+            initialise_(tensor, placeholders(tensor.shape, self._seed))
         self._forget_old_state()
 
     def _forget_old_state(self) -> None:
         """Drops what the host has noted about the buffers."""
         with torch.inference_mode(False):
-            self._started = torch.zeros((), dtype=torch.bool, device="cpu")
-        self._state_checked = False
+            self._started = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._warned = False
         self._recent.clear()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -347,10 +372,12 @@ class Codebook(Quantizer):
         super().__setattr__(name, value)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Also takes the pickles of vqcore 0.1.0."""
+        """Also takes the pickles of vqcore 0.1.0 and 0.2.0."""
         if state.pop("_follows_a_stage", False) and state["init"] == "kmeans":
             state["init"] = "residual"
-        super().__setstate__({"_recent": RecentIndices()} | state)
+        seed = {"kmeans": _MOST_SEEDS, "residual": ZEROS_SEED, "random": 0}[state["init"]]
+        super().__setstate__({"_recent": RecentIndices(), "warmup": False, "_seed": seed} | state)
+        self._forget_old_state()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Codebook":
         """Let `.bfloat16()` and the like move the buffers, but not round them."""
@@ -375,8 +402,11 @@ class Codebook(Quantizer):
                 empty = torch.zeros_like(self.get_buffer(name), device=saved.device)
                 state_dict[prefix + name] = empty
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if prefix + "codebook" in state_dict and saved is None:
-            self.rows_needed.zero_()  # a codebook loaded by itself is meant to be kept
-            if is_eager(self.rows_needed) and impossible_buffer(self._state()):
-                self._reset_statistics(rows_needed=0)
+        if prefix + "codebook" in state_dict and saved is None:  # codes that are meant to be kept
+            for name, buffer in self.named_buffers(recurse=False):
+                if buffer.is_meta and not self.codebook.is_meta:
+                    setattr(self, name, torch.empty_like(buffer, device=self.codebook.device))
+                    self._initialise(name)
+            self.rows_needed.zero_()
+            self.idle_steps.zero_()
         self._forget_old_state()

@@ -8,19 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vqcore.nn._shard import copy_whole
+from vqcore.nn._allocation import SelfInitialising, initialise_
 from vqcore.ops.arguments import (
     MAX_CODES,
     MAX_DIM,
-    Array,
     check_elements,
     integer_argument,
     real_argument,
-    tensor_argument,
 )
 from vqcore.ops.extension import without_autocast, working_dtype
 from vqcore.ops.softmax import hierarchical_cross_entropy, top_words
 from vqcore.ops.validation import check_readable, check_shape
+from vqcore.rows import Array, Data, as_rows, as_tensor
 
 # The most log-probabilities that `sample` holds at once.
 _SAMPLE_ELEMENTS = 1 << 24
@@ -33,11 +32,8 @@ class TopWords(NamedTuple):
 
 def _shares(counts: Array | Sequence[float], num_words: int) -> Tensor:
     """The unigram distribution. An unseen word counts half as much as the rarest seen one."""
-    if isinstance(counts, Array):
-        counts = tensor_argument(counts, "counts")
-        check_readable(counts, "counts")
-    else:
-        counts = torch.as_tensor(counts, dtype=torch.float64, device="cpu")
+    counts = as_tensor(list(counts) if isinstance(counts, Sequence) else counts, "counts")
+    check_readable(counts, "counts")
     check_shape(counts.shape, "counts", (num_words,))
     counts = counts.detach().to("cpu", torch.float64)
     if not (counts.isfinite().all() and counts.min() >= 0 and counts.max() > 0):
@@ -56,12 +52,22 @@ def _frequency_classes(shares: Tensor, num_classes: int) -> Tensor:
     return torch.empty_like(bins).scatter_(0, order, bins)
 
 
+def _unigram_model(shares: Tensor, num_classes: int) -> dict[str, Tensor]:
+    word_class = _frequency_classes(shares, num_classes)
+    class_shares = word_class.bincount(shares)
+    return {
+        "word_class": word_class,
+        "class_bias": class_shares.log(),
+        "word_bias": (shares / class_shares[word_class]).log(),
+    }
+
+
 def _random_classes(num_words: int, num_classes: int, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     return torch.randperm(num_words, generator=generator, device="cpu") % num_classes
 
 
-class HierarchicalSoftmax(nn.Module):
+class HierarchicalSoftmax(SelfInitialising):
     """A softmax over about sqrt(num_words) classes, then one over the words of a class.
 
     Classes are random, by `seed`, and equal in size to within one word. Given `counts`, one for
@@ -104,22 +110,9 @@ class HierarchicalSoftmax(nn.Module):
         self.register_buffer("word_class", torch.empty(num_words, dtype=torch.int64))
         self.reset_parameters()
 
-    @torch.no_grad()
     def reset_parameters(self) -> None:
         """Return to the untrained state, classes included."""
-        bound = self.in_features**-0.5
-        self.class_weight.uniform_(-bound, bound)
-        self.word_weight.uniform_(-bound, bound)
-        if self._shares is None:
-            word_class = _random_classes(self.num_words, self.num_classes, self._seed)
-            self.class_bias.zero_()
-            self.word_bias.zero_()
-        else:
-            word_class = _frequency_classes(self._shares, self.num_classes)
-            class_shares = word_class.bincount(self._shares)
-            copy_whole(self.class_bias, class_shares.log())
-            copy_whole(self.word_bias, (self._shares / class_shares[word_class]).log())
-        self.word_class.copy_(word_class)
+        self._initialise_all()
 
     def forward(
         self, hidden: Array, target: Array, *, reduction: str = "mean", ignore_index: int = -100
@@ -138,7 +131,7 @@ class HierarchicalSoftmax(nn.Module):
             sparse=self.sparse,
         )
 
-    def log_prob(self, hidden: Array) -> Tensor:
+    def log_prob(self, hidden: Data) -> Tensor:
         """Every word's log-probability, (..., num_words). It costs as much as a full softmax."""
         hidden = self._checked(hidden)
         check_elements((*hidden.shape[:-1], self.num_words), "a result")
@@ -158,18 +151,18 @@ class HierarchicalSoftmax(nn.Module):
             words = words + (classes - sums.clamp(min=0.5).log()).gather(1, index)
         return words.view(*hidden.shape[:-1], self.num_words)
 
-    def topk(self, hidden: Array, k: int) -> TopWords:
+    def topk(self, hidden: Data, k: int) -> TopWords:
         """The k likeliest words, best first and ties to the lowest, with no gradient.
 
         It is exact, and skips each class that is less likely than the k-th word found so far.
         """
-        hidden, k = tensor_argument(hidden, "hidden"), integer_argument(k, "k", 1, self.num_words)
+        hidden, k = self._rows(hidden), integer_argument(k, "k", 1, self.num_words)
         weights, biases = (self.class_weight, self.word_weight), (self.class_bias, self.word_bias)
         return TopWords(*top_words(hidden, k, *weights, self.word_class, *biases))
 
     @torch.no_grad()
     def sample(
-        self, hidden: Array, temperature: float = 1.0, *, generator: torch.Generator | None = None
+        self, hidden: Data, temperature: float = 1.0, *, generator: torch.Generator | None = None
     ) -> Tensor:
         """One word for each row, in proportion to p(word) ** (1 / temperature). 0 is greedy."""
         temperature = real_argument(temperature, "temperature")
@@ -192,12 +185,26 @@ class HierarchicalSoftmax(nn.Module):
         sizes = f"{self.in_features}, {self.num_words}, num_classes={self.num_classes}"
         return sizes + ", sparse=True" * self.sparse
 
-    def _checked(self, hidden: Array) -> Tensor:
-        hidden = tensor_argument(hidden, "hidden")
-        if hidden.shape[-1:] != (self.in_features,) or not hidden.is_floating_point():
+    def _initialise(self, name: str) -> None:
+        tensor = getattr(self, name)
+        if name in ("class_weight", "word_weight"):
+            nn.init.uniform_(tensor, -(self.in_features**-0.5), self.in_features**-0.5)
+        elif self._shares is not None:
+            initialise_(tensor, _unigram_model(self._shares, self.num_classes)[name])
+        elif name == "word_class":
+            initialise_(tensor, _random_classes(self.num_words, self.num_classes, self._seed))
+        else:
+            nn.init.zeros_(tensor)
+
+    def _rows(self, hidden: Data) -> Tensor:
+        rows = as_rows(hidden, "hidden")
+        return rows if isinstance(hidden, Tensor) else rows.to(self.word_class.device)
+
+    def _checked(self, hidden: Data) -> Tensor:
+        hidden = self._rows(hidden)
+        if hidden.shape[-1:] != (self.in_features,):
             raise ValueError(
-                f"hidden must be floating point with shape (..., {self.in_features}), "
-                f"got {hidden.dtype} with shape {tuple(hidden.shape)}"
+                f"hidden must have shape (..., {self.in_features}), got {tuple(hidden.shape)}"
             )
         check_readable(hidden, "hidden")
         return hidden

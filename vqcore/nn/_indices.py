@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from vqcore.nn._tracing import is_exporting_onnx
-from vqcore.ops.arguments import MAX_INT64, Array, tensor_argument
+from vqcore.ops.arguments import MAX_INT64
 from vqcore.ops.indices import checked_indices
 from vqcore.ops.validation import check_readable
+from vqcore.rows import Array, as_tensor
 
 
 def index_argument(value: Array, device: torch.device | None = None) -> Tensor:
@@ -15,7 +16,7 @@ def index_argument(value: Array, device: torch.device | None = None) -> Tensor:
         raise TypeError(
             f"indices must be integers in a tensor or an array, got {type(value).__name__}"
         )
-    indices = tensor_argument(value, "indices")
+    indices = as_tensor(value, "indices")
     if indices.is_floating_point() or indices.is_complex() or indices.dtype == torch.bool:
         raise TypeError(f"indices must be integers, got {value.dtype}")
     if not torch.jit.is_tracing():

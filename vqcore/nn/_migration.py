@@ -88,6 +88,7 @@ def _our_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
         "slices": theirs["heads"],
         "update": update,
         "decay": theirs["decay"],
+        "warmup": False,
         "commitment_weight": theirs["commitment_weight"],
         "cosine": theirs["use_cosine_sim"],
         "rotation_trick": theirs["dim"] > 1 if rotates is None else rotates,
@@ -113,12 +114,13 @@ def _our_state(state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if key.endswith("embed"):
             theirs = key.removesuffix("embed")
             ours = theirs.removesuffix("_codebook.").replace("layers.", "stages.")
-            counts = state_dict[theirs + "cluster_size"].squeeze(0)
+            started = state_dict[theirs + "initted"].bool()
+            counts = state_dict[theirs + "cluster_size"].squeeze(0) * started
             state[ours + "codebook"] = codes.squeeze(0)
             state[ours + "recent_counts"] = counts
             state[ours + "ema_weights"] = counts.where(counts > 0, 1)
             state[ours + "idle_steps"] = torch.zeros_like(counts, dtype=torch.int64)
-            state[ours + "rows_needed"] = ~state_dict[theirs + "initted"].bool() * codes.shape[1]
+            state[ours + "rows_needed"] = ~started * codes.shape[1]
     return state
 
 

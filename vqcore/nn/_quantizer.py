@@ -1,12 +1,15 @@
 """What every quantizer has: checked rows from a user's tensor, and a switch to freeze it."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from vqcore.nn._allocation import SelfInitialising
 from vqcore.nn._tracing import without_tracer_warnings
 from vqcore.ops.validation import check_readable
+from vqcore.rows import Array, Data, as_rows, as_tensor
 
 AnyQuantizer = TypeVar("AnyQuantizer", bound="Quantizer")
 
@@ -30,13 +33,19 @@ def _kind(value: object) -> str:
     return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
 
 
-class Quantizer(nn.Module):
+class Quantizer(SelfInitialising):
     """Works on rows (N, dim)."""
 
     dim: int
     channels_first = False
     _projects = False
     _frozen = False
+    _stopped_before: frozenset[str] = frozenset()  # what did not learn even before freeze()
+    _cast: torch.dtype | None = None  # the module's dtype, unless that is float32
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._note_cast(torch.get_default_dtype())
 
     @property
     def frozen(self) -> bool:
@@ -49,15 +58,58 @@ class Quantizer(nn.Module):
     def freeze(self: AnyQuantizer, mode: bool = True) -> AnyQuantizer:
         """Stop all learning in this module, in any mode, until `freeze(False)`.
 
-        Gradients still pass through it to its input.
+        Gradients still pass through it to its input. What did not learn before stays that way.
         """
         if not isinstance(mode, bool):
             raise TypeError(f"mode must be True or False, got {mode!r}")
-        self._frozen = mode
-        self.requires_grad_(not mode)
+        parameters = dict(self.named_parameters())
+        stages = {n: m for n, m in self.named_modules() if n and isinstance(m, Quantizer)}
+        if mode and not self._frozen:
+            stopped = [
+                name for name, parameter in parameters.items() if not parameter.requires_grad
+            ]
+            self._stopped_before = frozenset(stopped + [n for n in stages if stages[n].frozen])
+        for name, stage in stages.items():
+            if mode or name not in self._stopped_before:
+                stage.freeze(mode)
         if mode:
+            self.requires_grad_(False)
             self.zero_grad()  # an optimizer's momentum moves a parameter whose gradient is zero
+        elif self._frozen:
+            for name in parameters.keys() - self._stopped_before:
+                parameters[name].requires_grad_()
+            self._stopped_before = frozenset()
+        self._frozen = mode
         return self
+
+    def _note_cast(self, dtype: torch.dtype) -> None:
+        self._cast = dtype if dtype.is_floating_point and dtype != torch.float32 else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """No tensor need show a cast: a codebook stays in float32, and a grid is not stored."""
+        self._note_cast(fn(torch.empty(0, dtype=self._cast or torch.float32, device="cpu")).dtype)
+        return super()._apply(fn, recurse)
+
+    def _data_to_rows(
+        self, x: Data, mask: Array | None, codebook: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, torch.Size]:
+        """`_to_rows` for a method without a gradient. What is no tensor goes to our device."""
+        rows = as_rows(x, "x")
+        if not isinstance(x, Tensor):
+            rows = rows.to(self._device())
+        if mask is not None and not isinstance(mask, Tensor):
+            mask = as_tensor(mask, "mask").to(rows.device)
+        return self._to_rows(rows, mask, codebook)
+
+    def _device(self) -> torch.device | None:
+        """None if the module has no tensor."""
+        return next((t.device for t in (*self.buffers(), *self.parameters())), None)
+
+    def _decoded(
+        self, rows: Tensor, mask: Tensor, shape: torch.Size, dtype: torch.dtype | None
+    ) -> Tensor:
+        x = self._from_rows(rows, mask, shape)
+        return x.to(dtype or self._cast or x.dtype)
 
     def _to_rows(
         self, x: Tensor, mask: Tensor | None, codebook: Tensor | None

@@ -12,13 +12,15 @@ from vqcore.nn._gradients import rotated_through, straight_through
 from vqcore.nn._indices import index_argument
 from vqcore.nn._layout import QuantizerOutput, RowLayout, projections
 from vqcore.nn._quantizer import unflattened, widened, without_masked
+from vqcore.nn._read_only import read_only
 from vqcore.nn._settings import check_share, checked_codes, checked_sizes
-from vqcore.nn._tracing import is_exporting_onnx, is_traced, known_shape
+from vqcore.nn._tracing import is_eager, is_exporting_onnx, is_traced, known_shape
 from vqcore.nn._utilization import Utilization, stacked
 from vqcore.nn._vector_quantizer import VectorQuantizer
-from vqcore.ops.arguments import Array, check_elements, integer_argument, tensor_argument
-from vqcore.ops.extension import is_transformed
+from vqcore.ops.arguments import check_elements, integer_argument
+from vqcore.ops.extension import is_transformed, working_dtype
 from vqcore.ops.residual import MAX_BEAM
+from vqcore.rows import Array, Data, as_tensor
 
 # Far more than any codec has, and few enough modules to build in a moment.
 MAX_QUANTIZERS = 4096
@@ -98,25 +100,23 @@ class ResidualQuantizer(RowLayout):
             later = options | {"init": "residual"}
         stages = [VectorQuantizer(sizes.row_size, counts[0], **options)]
         stages += [VectorQuantizer(sizes.row_size, count, **later) for count in counts[1:]]
-        for stage in stages[1:]:
-            stage.reset_parameters()  # a second draw, so that a seed gives 0.1.0's model
         self.stages = nn.ModuleList(stages)
         self.beam = self._checked_beam(beam, stages)
 
     @property
     def codebook(self) -> Tensor:
-        """A copy of the stages' codebooks, stacked. Smaller ones are filled up with NaN."""
-        return _padded_stack([stage.codebook for stage in self._first_stages()], -2, torch.nan)
+        """A read-only copy of the stages' codebooks, stacked. NaN fills up the smaller ones."""
+        codes = _padded_stack([stage.codebook for stage in self._first_stages()], -2, torch.nan)
+        return read_only(codes) if is_eager(codes) else codes
+
+    @codebook.setter
+    def codebook(self, codes: Array | Sequence[Array]) -> None:
+        self.set_codes(codes)
 
     @property
     def started(self) -> bool:
         """False while a stage's k-means start still waits for rows. They start in turn."""
         return all(stage.started for stage in self._first_stages())
-
-    def freeze(self, mode: bool = True) -> "ResidualQuantizer":
-        for stage in self._first_stages():
-            stage.freeze(mode)
-        return super().freeze(mode)
 
     def forward(
         self,
@@ -132,7 +132,7 @@ class ResidualQuantizer(RowLayout):
         that an example dropped has index -1.
         """
         stages = self._first_stages(num_quantizers)
-        rows, mask, shape = self._to_wide_rows(x, mask, stages)
+        rows, mask, shape = self._to_rows(x, mask, stages[0].codebook)
         if self.training or any(stage.training for stage in stages):
             if beam not in (None, 1):
                 raise ValueError(f"beam={beam} needs eval mode, or encode(): training is greedy")
@@ -146,31 +146,31 @@ class ResidualQuantizer(RowLayout):
     @torch.no_grad()
     def encode(
         self,
-        x: Tensor,
-        mask: Tensor | None = None,
+        x: Data,
+        mask: Array | None = None,
         *,
         num_quantizers: int | None = None,
         beam: int | None = None,
     ) -> Tensor:
         """The indices that `forward` gives in eval mode. Nothing changes, in any mode."""
         stages = self._first_stages(num_quantizers)
-        residual, mask, shape = self._to_wide_rows(x, mask, stages)
+        residual, mask, shape = self._data_to_rows(x, mask, stages[0].codebook)
         beam = self._checked_beam(beam, stages)
         if codebooks := self._fused_codebooks(stages, residual, beam):
             return unflattened(fused.search(residual, mask, codebooks, beam)[0], shape)
         indices = []
         for stage in stages:
             indices.append(stage.encode(residual, mask))
-            residual = residual - stage.decode(indices[-1]).to(residual.dtype)
+            residual = residual - stage.decode(indices[-1], dtype=residual.dtype)
         return unflattened(torch.stack(indices, 1), shape)
 
-    def decode(self, indices: Array) -> Tensor:
+    def decode(self, indices: Array, *, dtype: torch.dtype | None = None) -> Tensor:
         """The sum of the codes of the first n stages, for `indices` (..., n). -1 adds nothing."""
         flat, shape = self._index_rows(indices)
         pairs = zip(self._first_stages(), flat.unbind(1), strict=False)
-        codes = [widened(stage.decode(chosen)) for stage, chosen in pairs]
+        codes = [stage.decode(own, dtype=working_dtype(stage.codebook)) for stage, own in pairs]
         total = sum(codes, torch.zeros_like(codes[0]))
-        return self._from_rows(total, (flat >= 0).flatten(1).any(1), shape)
+        return self._decoded(total, (flat >= 0).flatten(1).any(1), shape, dtype)
 
     def set_codes(self, codes: Array | Sequence[Array]) -> None:
         """Use a copy of `codes`: one codebook for each stage, stacked or in a sequence."""
@@ -178,15 +178,13 @@ class ResidualQuantizer(RowLayout):
             stage.set_codes(own)
 
     @torch.no_grad()
-    def refit(self, x: Tensor, *, mask: Tensor | None = None, **options: Any) -> None:
+    def refit(self, x: Data, *, mask: Array | None = None, **options: Any) -> None:
         """`VectorQuantizer.refit` on each stage in turn."""
         stages = self._first_stages()
-        residual, mask, _ = self._to_wide_rows(x, mask, stages)
+        residual, mask, _ = self._data_to_rows(x, mask, stages[0].codebook)
         for stage in stages:
             stage.refit(residual, mask=mask, **options)
-            was_training = stage.training
-            residual = residual - stage.eval()(residual, mask).quantized
-            stage.train(was_training)
+            residual = residual - stage.decode(stage.encode(residual, mask), dtype=residual.dtype)
 
     def usage(self) -> Tensor:
         """The stages' usage, stacked. Smaller ones are filled up with zeros."""
@@ -239,13 +237,11 @@ class ResidualQuantizer(RowLayout):
         self, stages: list[VectorQuantizer], rows: Tensor, beam: int
     ) -> list[Tensor]:
         """The codebooks for one kernel call, or none if the stages must be called in turn."""
-        if beam > 1:
-            return fused.checked_codebooks(stages)
-        if is_traced() or not all(fused.can_bypass(stage) for stage in stages):
+        if beam == 1 and (is_traced() or not all(stage.is_plain_search() for stage in stages)):
             return []
-        codebooks = fused.checked_codebooks(stages)
+        codebooks = [stage.codes_in_use() for stage in stages]
         # The stages keep the residual in the rows' dtype, and the kernel in the wider of the two.
-        return [] if codebooks[0].dtype == torch.float64 != rows.dtype else codebooks
+        return [] if beam == 1 and codebooks[0].dtype == torch.float64 != rows.dtype else codebooks
 
     def _with_gradient(self, total: Tensor, rows: Tensor) -> Tensor:
         return (rotated_through if self.rotation_trick else straight_through)(total, rows)
@@ -275,11 +271,11 @@ class ResidualQuantizer(RowLayout):
             raise ValueError(f"beam={beam} has no ONNX form: set beam to 1, or use torch.export")
         return beam
 
-    def _to_wide_rows(
-        self, x: Tensor, mask: Tensor | None, stages: list[VectorQuantizer]
+    def _to_rows(
+        self, x: Tensor, mask: Tensor | None, codebook: Tensor | None
     ) -> tuple[Tensor, Tensor | None, torch.Size]:
         """In half precision, the later residuals would be mostly rounding."""
-        rows, mask, shape = self._to_rows(x, mask, stages[0].codebook)
+        rows, mask, shape = super()._to_rows(x, mask, codebook)
         return without_masked(widened(rows), mask), mask, shape
 
     def _index_rows(self, given: Array) -> tuple[Tensor, torch.Size]:
@@ -297,12 +293,12 @@ class ResidualQuantizer(RowLayout):
         """All are checked before any is used. The filling that `codebook` adds is dropped."""
         stages = self._first_stages()
         if not isinstance(codes, (list, tuple)):
-            codes = list(torch.atleast_1d(tensor_argument(codes, "codes")))
+            codes = list(torch.atleast_1d(as_tensor(codes, "codes")))
         if len(codes) != len(stages):
             raise ValueError(f"codes must hold {len(stages)} codebooks, got {len(codes)}")
         checked = []
         for stage, given in zip(stages, codes, strict=True):
-            own = tensor_argument(given, "codes")
+            own = as_tensor(given, "codes")
             if own.dim() > 1 and own[..., stage.codebook_size :, :].isnan().all():
                 own = own[..., : stage.codebook_size, :]
             checked.append(checked_codes(own, stage.codebook))

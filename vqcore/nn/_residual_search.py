@@ -6,31 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqcore.nn._quantizer import widened
 from vqcore.nn._tracing import known_shape
 from vqcore.nn._vector_quantizer import VectorQuantizer
+from vqcore.ops.extension import working_dtype
 from vqcore.ops.residual import residual_quantize
-
-
-def can_bypass(stage: VectorQuantizer) -> bool:
-    """Whether a call of `stage` is a plain search that nothing has hooked into or replaced."""
-    return (
-        type(stage) is VectorQuantizer
-        and not (stage.cosine or stage._projects or stage.slices > 1)
-        and not (stage._forward_pre_hooks or stage._forward_hooks or "forward" in stage.__dict__)
-    )
-
-
-def checked_codebooks(stages: Sequence[VectorQuantizer]) -> list[Tensor]:
-    if torch.compiler.is_compiling():
-        return [stage.codebook for stage in stages]
-    codebooks = []
-    for stage in stages:  # at one row, a method call and a Module.__getattr__ for each would show
-        if not stage._state_checked:
-            stage._check_state()
-        buffer = stage._buffers.get("codebook")
-        codebooks.append(stage.codebook if buffer is None else buffer)
-    return codebooks
 
 
 def search(
@@ -76,7 +55,7 @@ def differentiable_loss(
     """The same, with the gradients that the stages would give had they chosen `indices`."""
     residual, losses = rows, []
     for stage, chosen in zip(stages, indices.unbind(1), strict=True):
-        codes = widened(stage.decode(chosen))
+        codes = stage.decode(chosen, dtype=working_dtype(rows, stage.codebook))
         if stage.update == "gradient":
             losses.append((residual.detach() - codes).square().sum())
         residual = residual - codes.detach()

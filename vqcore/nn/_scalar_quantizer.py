@@ -12,7 +12,8 @@ from vqcore.nn._layout import QuantizerOutput, RowLayout, projections
 from vqcore.nn._quantizer import unflattened, widened, without_masked
 from vqcore.nn._tracing import is_eager, without_tracer_warnings
 from vqcore.nn._utilization import RecentIndices, Utilization, utilization_of
-from vqcore.ops.arguments import MAX_CODES, MAX_ELEMENTS, Array, integer_argument
+from vqcore.ops.arguments import MAX_CODES, MAX_ELEMENTS, integer_argument
+from vqcore.rows import Array, Data
 
 MAX_BITS = 62  # so that the number of codes fits int64
 
@@ -76,22 +77,22 @@ class ScalarQuantizer(RowLayout):
         )
 
     @torch.no_grad()
-    def encode(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def encode(self, x: Data, mask: Array | None = None) -> Tensor:
         """The indices that `forward` gives. Nothing changes, in any mode."""
-        rows, mask, shape = self._to_rows(x, mask, None)
+        rows, mask, shape = self._data_to_rows(x, mask, None)
         rows = widened(rows)
         return unflattened(self._indices(self._round(rows)[0], rows, mask), shape)
 
-    def decode(self, indices: Array) -> Tensor:
-        """What `forward` gives for `indices`. Index -1 gives zeros."""
+    def decode(self, indices: Array, *, dtype: torch.dtype | None = None) -> Tensor:
+        """What `forward` gives for `indices`, in `dtype` or the module's. -1 gives zeros."""
         indices = in_range(index_argument(indices, self._device()), self.codebook_size)
         flat = indices.reshape(-1, 1)
         places, levels = constant(self._place_values, flat), constant(self.levels, flat)
         digits = flat.clamp_min(0) // places % levels
-        is_double = self._projects and self.project_out.weight.dtype == torch.float64
-        codes = self._codes(digits.double() if is_double else digits.float())
+        own = self.project_out.weight.dtype if self._projects else dtype or self._cast
+        codes = self._codes(digits.double() if own == torch.float64 else digits.float())
         kept = flat[:, 0] >= 0
-        return self._from_rows(without_masked(codes, kept), kept, indices.shape)
+        return self._decoded(without_masked(codes, kept), kept, indices.shape, dtype)
 
     def usage(self) -> Tensor:
         """Each code's share of the rows of the last 10 training calls, (K,). Zeros before any."""
@@ -122,6 +123,3 @@ class ScalarQuantizer(RowLayout):
         digits, kept = digits.long(), rows.isfinite().all(1)
         indices = (digits * constant(self._place_values, digits)).sum(1)
         return indices.where(kept if mask is None else kept & mask, -1)
-
-    def _device(self) -> torch.device | None:
-        return self.project_out.weight.device if self._projects else None

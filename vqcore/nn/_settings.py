@@ -10,13 +10,12 @@ from vqcore.ops.arguments import (
     MAX_DIM,
     MAX_ELEMENTS,
     MAX_INT64,
-    Array,
     check_elements,
     integer_argument,
     real_argument,
-    tensor_argument,
 )
 from vqcore.ops.validation import check_readable, check_shape
+from vqcore.rows import Array, as_tensor
 
 _RESERVOIR_ROWS_PER_CODE = 64
 
@@ -91,7 +90,7 @@ def check_weight(value: float, name: str) -> None:
 
 def checked_codes(given: Array, codebook: Tensor) -> Tensor:
     """A user's codes, in the dtype of the `codebook` that they are to replace."""
-    codes = tensor_argument(given, "codes")
+    codes = as_tensor(given, "codes")
     if codes.is_complex():
         raise TypeError(f"codes must be real numbers, got {codes.dtype}")
     check_shape(codes.shape, "codes", codebook.shape)

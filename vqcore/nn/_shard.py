@@ -12,24 +12,25 @@ def is_sharded(value: object) -> bool:
     return tensors is not None and isinstance(value, tensors.DTensor)
 
 
-def _own_part(whole: Tensor, shard: Any) -> Tensor:
+def local_parts(tensor: Any, *wholes: Tensor) -> list[Tensor]:
+    """This rank's part of `tensor`, which may be all of it, and the same part of each whole."""
+    if not is_sharded(tensor):
+        return [tensor, *(whole.to(tensor.device) for whole in wholes)]
     from torch.distributed.tensor import distribute_tensor
 
-    parts = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
-    return parts.to_local().to(shard.device)
+    mesh, placements = tensor.device_mesh, tensor.placements
+    parts = (distribute_tensor(whole, mesh, placements, src_data_rank=None) for whole in wholes)
+    return [tensor.to_local(), *(part.to_local().to(tensor.device) for part in parts)]
 
 
-def copy_whole(parameter: Any, whole: Tensor) -> None:
-    """`copy_`, whether or not `parameter` is sharded."""
-    if is_sharded(parameter):
-        parameter.to_local().copy_(_own_part(whole, parameter))
-    else:
-        parameter.copy_(whole)
+def copy_whole(tensor: Tensor, whole: Tensor) -> None:
+    local, part = local_parts(tensor, whole)
+    local.copy_(part)
 
 
 @torch.no_grad()
-def write_moved_codes(shard: Any, before: Tensor, after: Tensor) -> None:
+def write_moved_codes(shard: Tensor, before: Tensor, after: Tensor) -> None:
     """A method sees a gathered copy, which is thrown away and may be of lower precision."""
     moved = (after != before).any(-1, keepdim=True).expand_as(after).contiguous()
-    local = shard.to_local()
-    local.copy_(_own_part(after.detach(), shard).where(_own_part(moved, shard), local))
+    local, codes, moved = local_parts(shard, after.detach(), moved)
+    local.copy_(codes.where(moved, local))

@@ -1,25 +1,30 @@
-"""A codebook's tensors, and the test for memory that was never given values."""
+"""A codebook's tensors, and the placeholders that it holds until its k-means start."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from vqcore.nn._shard import local_parts
+
 # Keeps the weight of a long-unused code from reaching zero, or the slow subnormal range.
 SMALLEST_WEIGHT = 1e-20
 
-# More training calls than any run makes, and less than an address read as a number.
-_MOST_CALLS = 2**40
+# The seed that stands for placeholders of zeros. Any larger one draws them at random.
+ZEROS_SEED = 1
+
+# A placeholder is still one after a cast to bfloat16, or a step of weight decay.
+_TOLERANCE = 0.02
 
 
 class State(NamedTuple):
     """Under their names in the state_dict. A leading `...` is empty, or the slices."""
 
-    codebook: Tensor  # (..., K, d)
+    codebook: Tensor  # (..., K, d) before the start: the rows so far, then placeholders
     ema_weights: Tensor  # (..., K) how many rows a code's position stands for
     recent_counts: Tensor  # (..., K) moving average of the rows a code gets per call
-    idle_steps: Tensor  # (..., K) training calls since a code last got a row
-    rows_needed: Tensor  # () until the k-means start; the rows so far are the first codes
+    idle_steps: Tensor  # (..., K) calls since a code last got a row; before the start, -seed
+    rows_needed: Tensor  # () until the start; after it, minus the calls left of the warm-up
 
 
 class Reservoir(NamedTuple):
@@ -28,24 +33,34 @@ class Reservoir(NamedTuple):
     reservoir_calls: Tensor  # () calls that put some in
 
 
-def impossible_buffer(state: State) -> str | None:
-    """The name of one that holds what no training can lead to."""
-    codebook, weights, counts, idle_steps, rows_needed = state
-    possible = {
-        "rows_needed": (rows_needed >= 0) & (rows_needed <= codebook.shape[-2]),
-        "ema_weights": (weights >= 0).all() & (weights > SMALLEST_WEIGHT).any(),
-        "recent_counts": (counts >= 0).all(),
-        "idle_steps": ((idle_steps >= 0) & (idle_steps < _MOST_CALLS)).all(),
-    }
-    verdicts = torch.stack(list(possible.values())).tolist()
-    return None if all(verdicts) else list(possible)[verdicts.index(False)]
+def placeholders(shape: torch.Size, seed: int) -> Tensor:
+    """Of about unit length. They follow from their seed, so any other codes can be told apart."""
+    codes = torch.zeros(shape, dtype=torch.float32, device="cpu")
+    if seed == ZEROS_SEED:
+        return codes
+    return codes.normal_(std=shape[-1] ** -0.5, generator=torch.Generator().manual_seed(seed))
 
 
-def check_initialised(state: State) -> None:
-    if name := impossible_buffer(state):
-        raise RuntimeError(
-            f"this quantizer's {name} holds impossible values, so its buffers were never "
-            "initialised, as after to_empty(), or from_pretrained() on a checkpoint without it. "
-            "Call reset_parameters() on each of the model's Codebook modules: see "
-            "'In a transformers model' in docs/deployment.md"
-        )
+def seed_of(state: State) -> int:
+    return -int(state.idle_steps.max())
+
+
+def awaits_start(state: State) -> bool:
+    """Whether the start is to come, and nothing has been written over its placeholders."""
+    needed = int(state.rows_needed)
+    if not 0 < needed <= state.codebook.shape[-2]:
+        return False
+    seed = seed_of(state)
+    if seed <= 0:  # vqcore 0.2.0 stored no seed
+        return seed == 0 and not state.recent_counts.any()
+    own = placeholders(state.codebook.shape, seed)
+    is_row = torch.zeros_like(own, dtype=torch.bool)
+    is_row[..., :-needed, :] = True
+    codes, own, is_row = local_parts(state.codebook, own, is_row)
+    gaps = (codes - own).masked_fill_(is_row, 0).norm(dim=-1)
+    return bool((gaps <= _TOLERANCE * own.norm(dim=-1)).all())
+
+
+def cancel_start(state: State) -> None:
+    state.rows_needed.zero_()
+    state.idle_steps.zero_()

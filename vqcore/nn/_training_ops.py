@@ -3,8 +3,9 @@
 They branch on tensors' values and run collectives. As ops they are single nodes to torch.compile
 and torch.export, do nothing on the meta device, and have rules for vmap.
 
-`state` is a State, then a Reservoir if there is one. `started` is a bool on the host, set once
-`rows_needed` was seen to be 0: it saves reading the device again. None always reads.
+`state` is a State, then a Reservoir if there is one. `started` is a number on the host that saves
+reading `rows_needed` from a GPU: 0 until the start was seen, then 1 more than the calls left of the
+warm-up. None always reads.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqcore.nn import _updates
+from vqcore.nn import _updates, _warmup
 from vqcore.nn._recompute import is_recomputing
 from vqcore.nn._state import Reservoir, State
 from vqcore.nn._tracing import is_eager
@@ -32,6 +33,7 @@ def _before_search(
     mask: Tensor | None,
     skip_zeros: bool,
     distributed: bool,
+    warmup: bool = False,
 ) -> Tensor:
     """Returns a copy of the codebook, since backward needs it as it was before the update."""
     if is_recomputing():
@@ -39,10 +41,14 @@ def _before_search(
             "activation checkpointing would update a compiled quantizer twice: "
             "leave the quantizer out of either the checkpoint or torch.compile"
         )
-    if not started:
-        ranks = sharing_ranks(distributed)
-        if _updates.start(State(*state), rows, mask, skip_zeros, ranks) and started is not None:
-            started.fill_(True)
+    own = State(*state)
+    if started is None or not int(started) or (rows.is_cpu and int(own.rows_needed) > 0):
+        calls = _warmup.CALLS if warmup else 0
+        _updates.start(own, rows, mask, skip_zeros, calls, sharing_ranks(distributed))
+        if started is not None:
+            started.fill_(max(1 - int(own.rows_needed), 0))
+    elif int(started) > 1:
+        started.sub_(1)
     return state[0].clone(memory_format=torch.contiguous_format)
 
 
@@ -59,18 +65,26 @@ def _after_search(
     distributed: bool,
 ) -> None:
     own, ranks = State(*state[:_STATE_SIZE]), sharing_ranks(distributed)
-    if not started and own.rows_needed:
+    calls_left = int(started) - 1 if started and not rows.is_cpu else -int(own.rows_needed)
+    if calls_left < 0:
         return
+    patience: int | Tensor | None = restart_after
+    if calls_left:
+        kept = ranks.all_reduce((indices >= 0).sum())
+        own.rows_needed.add_(kept > 0).clamp_max_(0)
+        decay = _warmup.decay(calls_left, decay)
+        if restart_after:
+            patience = _warmup.patience(calls_left, restart_after, kept, own.idle_steps.numel())
     longest_idle = _updates.average(own, rows, indices, decay, moves_codes, ranks)
-    if restart_after and (longest_idle is None or longest_idle >= restart_after):
-        _updates.restart(own, rows, quantized, indices, restart_after, ranks)
+    if patience is not None and (longest_idle is None or longest_idle >= patience):
+        _updates.restart(own, rows, quantized, indices, patience, ranks)
     if refit_every:
         _updates.remember(own, Reservoir(*state[_STATE_SIZE:]), rows, indices, refit_every, ranks)
 
 
 before_search = define_op(
     "_before_search(Tensor(a!)[] state, Tensor(b!)? started, Tensor rows, Tensor? mask, "
-    "bool skip_zeros, bool distributed) -> Tensor",
+    "bool skip_zeros, bool distributed, bool warmup=False) -> Tensor",
     lambda state, *_: state[0].new_empty(state[0].shape),
     _before_search,
     (torch.Tag.cudagraph_unsafe,),

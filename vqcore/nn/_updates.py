@@ -4,13 +4,22 @@ Rows are as the ops take them: (N, d), or (slices, N, d). A leading `...` is emp
 """
 
 import math
+import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from vqcore.nn._state import SMALLEST_WEIGHT, Reservoir, State, check_initialised
+from vqcore.nn._state import (
+    SMALLEST_WEIGHT,
+    Reservoir,
+    State,
+    awaits_start,
+    cancel_start,
+    placeholders,
+    seed_of,
+)
 from vqcore.ops import kmeans
 from vqcore.ops.ranks import Ranks
 from vqcore.ops.sums import cluster_sums, moving_averages
@@ -56,18 +65,20 @@ def fit(state: State, rows: Tensor, ranks: Ranks, **options: Any) -> None:
     state.codebook.copy_(found.centroids)
     state.recent_counts.copy_(found.counts)
     state.ema_weights.copy_(found.counts).clamp_min_(1)
-    state.idle_steps.zero_()
-    state.rows_needed.zero_()
+    cancel_start(state)
     copy_from_first(state, ranks)  # their seeds may differ
 
 
-def start(state: State, rows: Tensor, mask: Tensor | None, skip_zeros: bool, ranks: Ranks) -> bool:
-    """Collects rows for the k-means start, and runs it once there are K. True if it has run."""
+def start(
+    state: State, rows: Tensor, mask: Tensor | None, skip_zeros: bool, warmup: int, ranks: Ranks
+) -> None:
+    """Collects rows for the k-means start. Once there are K it runs, and `warmup` calls follow."""
     copy_from_first(state, ranks)
-    check_initialised(state)
     needed = int(state.rows_needed)
-    if needed == 0:
-        return True
+    if needed <= 0:
+        return
+    if not awaits_start(state):
+        return cancel_start(state)
 
     rows = rows.to(state.codebook.dtype)
     kept = rows.isfinite().all(-1)
@@ -78,11 +89,15 @@ def start(state: State, rows: Tensor, mask: Tensor | None, skip_zeros: bool, ran
     rows = gather(rows[..., _in_all_slices(kept), :], ranks)
     held, count = state.codebook.shape[-2] - needed, rows.shape[-2]
     if count < needed:
+        if seed := seed_of(state):  # or weight decay would wear the placeholders down
+            state.codebook[..., held:, :] = placeholders(state.codebook.shape, seed)[..., held:, :]
         state.codebook[..., held : held + count, :] = rows
         state.rows_needed.sub_(count)
-        return False
-    fit(state, torch.cat([state.codebook[..., :held, :], rows], -2), ranks, seed=_START_SEED)
-    return True
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* distinct rows")  # restarts move the codes left over
+        fit(state, torch.cat([state.codebook[..., :held, :], rows], -2), ranks, seed=_START_SEED)
+    state.rows_needed.fill_(-warmup)
 
 
 def average(
@@ -126,7 +141,12 @@ def average(
 
 
 def restart(
-    state: State, rows: Tensor, quantized: Tensor, indices: Tensor, after: int, ranks: Ranks
+    state: State,
+    rows: Tensor,
+    quantized: Tensor,
+    indices: Tensor,
+    after: int | Tensor,
+    ranks: Ranks,
 ) -> None:
     """Gives each dead code a row of its own, farthest first, and reads nothing on the host.
 
@@ -173,4 +193,6 @@ def remember(
     memory.reservoir_rows.add_(count)
     memory.reservoir_calls.add_(1)
     if calls % refit_every == 0 and total + count >= state.codebook.shape[-2]:
+        countdown = state.rows_needed.clone()  # a warm-up goes on
         fit(state, memory.reservoir[..., : total + count, :], ranks, seed=calls)
+        state.rows_needed.copy_(countdown)

@@ -37,6 +37,7 @@ class VectorQuantizer(RowLayout, Codebook):
         decay: float = 0.99,
         init: Literal["kmeans", "random", "residual"] = "kmeans",
         restart_after: int | None = 100,
+        warmup: bool = True,
         refit_every: int | None = None,
         reservoir_size: int | None = None,
         codebook_dim: int | None = None,
@@ -56,6 +57,7 @@ class VectorQuantizer(RowLayout, Codebook):
             decay=decay,
             init=init,
             restart_after=restart_after,
+            warmup=warmup,
             refit_every=refit_every,
             reservoir_size=reservoir_size,
             cosine=cosine,
@@ -64,6 +66,14 @@ class VectorQuantizer(RowLayout, Codebook):
         self._set_layout(sizes.dim, layers, channels_first)
         self.commitment_weight = commitment_weight
         self.rotation_trick = rotation_trick
+
+    def is_plain_search(self) -> bool:
+        """Whether an eval call is one search of `codebook`, with no hook and nothing replaced."""
+        return (
+            type(self) is VectorQuantizer
+            and not (self.cosine or self._projects or self.slices > 1)
+            and not (self._forward_pre_hooks or self._forward_hooks or "forward" in self.__dict__)
+        )
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> QuantizerOutput:  # type: ignore[override]
         """Quantize `x` (..., dim), and in training mode update the codebook afterwards.

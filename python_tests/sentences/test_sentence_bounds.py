@@ -64,7 +64,8 @@ def test_the_summed_bound_falls_to_the_likelihood_and_never_past_it(method):
     model, rows = tiny_model(method), np.arange(len(LINES))
     codes, _ = model.encode(SENTENCES, QUIET)
     truth = true_nats(model)
-    before = model.reconstruction_nats(SENTENCES, rows, codes, rows) + model.prior_nats(codes, rows)
+    before = model.reconstruction_nats(SENTENCES, rows, codes, rows)
+    before += model.prior(*codes.padded(rows, model.device))
     assert (before > truth + 0.05).all()
     for samples in 1, 2, 7, 8, 9, 20, 62, 63, 64, 500:
         nats = bounds.summed_nats(model, SENTENCES, codes, samples, QUIET)

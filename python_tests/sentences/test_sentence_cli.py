@@ -64,8 +64,8 @@ def test_a_finished_run_is_left_as_it_is(cli, toy_file, tmp_path):
 def test_one_line_out_for_each_line_in(cli, trained_folder, tmp_path):
     text = "\ufeffA fox finds bread.\r\n\r\nxyzzy\r\n \t\r\n" + "bread " * 21 + "\r\nZoë\x1b[2J"
     status, codes, err = cli("encode", trained_folder, stdin=text.encode())
-    assert [len(line.split()) for line in codes.splitlines()] == [3, 0, 1, 0, 11, 2]
-    assert (status, err) == (0, "vqcore: 1 of 6 lines are over the limit of 20 tokens: cut short\n")
+    assert [len(line.split()) for line in codes.splitlines()] == [3, 0, 1, 0, 12, 2]
+    assert (status, err) == (0, "")
 
     _, decoded, _ = cli("decode", trained_folder, stdin=codes.encode())
     assert [bool(line) for line in decoded.splitlines()] == [bool(c) for c in codes.splitlines()]
@@ -100,7 +100,6 @@ def test_one_sentence_has_no_shuffled_perplexity(cli, trained_folder, tmp_path):
         (["decode"], b"-1", "out of range"),
         (["decode"], b"9" * 25, "out of range"),
         (["decode"], b"1,2", "'1,2' is not a code"),
-        (["decode"], b"1 " * 12, "12 codes, over the limit of 11"),
         (["encode"], b"caf\xe9", "--encoding"),
         (["encode", "no\nfile\x1b[2J"], b"", r"no\nfile\x1b[2J"),
         (["sample", "--count=-1"], b"", "--count"),

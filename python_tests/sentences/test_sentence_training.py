@@ -189,6 +189,16 @@ def test_codes_do_not_depend_on_the_batch(trained):
         trained.encode("one string")
 
 
+def test_a_line_past_the_length_limit_loses_nothing(trained):
+    words = " ".join(toy_lines(9, seed=1)).replace("doesn't", "").split()
+    words = [word for word in words if word.isalpha()][:45]
+    pieces = [" ".join(words[start : start + 20]) for start in (0, 20, 40)]
+    assert all(pieces)
+    [codes] = trained.encode([" ".join(words)])
+    assert codes == [code for piece in trained.encode(pieces) for code in piece]
+    assert trained.decode([codes]) == [" ".join(trained.reconstruct(pieces))]
+
+
 def test_samples_follow_the_seed(trained):
     assert trained.sample(9, seed=1) == trained.sample(9, seed=1) != trained.sample(9, seed=2)
     assert trained.sample(9) != trained.sample(9)

@@ -3,7 +3,7 @@
 from matplotlib.figure import Figure
 
 from vqcore.training.loop import Record
-from vqcore.training.plots import count_epochs, png
+from vqcore.training.plots import by_epoch, panels, png
 
 
 def draw_plots(records: list[Record]) -> dict[str, bytes]:
@@ -15,25 +15,19 @@ def draw_plots(records: list[Record]) -> dict[str, bytes]:
 
 
 def _loss(records: list[Record]) -> Figure:
-    figure = Figure((6, 4), layout="constrained")
-    axes = figure.add_subplot()
+    figure, (axes,) = panels(1)
     for name in dict.fromkeys(r["stage"] for r in records if r["stage"] != "judge"):
-        losses = {r["epoch"]: r["valid_loss"] for r in records if r["stage"] == name}
-        label = "lv, negative ELBO" if name == "lv" else name
-        axes.plot(list(losses), list(losses.values()), "o-", label=label)
+        own = [record for record in records if record["stage"] == name]
+        by_epoch(axes, own, "valid_loss", label="lv, negative ELBO" if name == "lv" else name)
     axes.set(title="Validation loss", ylabel="nats a token")
     axes.legend()
-    count_epochs(axes)
     return figure
 
 
 def _kl(records: list[Record]) -> Figure:
-    figure = Figure((10, 4), layout="constrained")
-    panels = ("kl", "KL", "nats a reply"), ("active_units", "Active units", "dimensions of z")
-    for place, (key, title, unit) in enumerate(panels, 1):
-        axes = figure.add_subplot(1, 2, place)
-        axes.plot([r["epoch"] for r in records], [r[key] for r in records], "o-")
-        axes.set(title=f"{title}, validation set", ylabel=unit)
-        axes.set_ylim(bottom=0)
-        count_epochs(axes)
+    figure, both = panels(2)
+    curves = ("kl", "KL", "nats a reply"), ("active_units", "Active units", "dimensions of z")
+    for axes, (key, title, unit) in zip(both, curves, strict=True):
+        by_epoch(axes, records, key)
+        axes.set(title=f"{title}, validation set", ylabel=unit, ylim=(0, None))
     return figure

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from vqcore.dialogue.likelihood import latent_bounds, reply_nats
 from vqcore.dialogue.model import EncoderDecoder, LanguageModel, LatentVariableModel, Models
 from vqcore.dialogue.pairs import Batch, Epoch, Pairs
 from vqcore.progress import Progress
-from vqcore.training.loop import Stage
+from vqcore.training.loop import Stage, decay_groups
 from vqcore.training.parallel import Step
 
 _RIVALS = 127  # prompts that the judge must tell a reply's own from
@@ -49,11 +48,7 @@ class _DialogueStage(Stage):
         self.model = workspace.models.get_submodule(name)
 
     def optimizer(self) -> torch.optim.Optimizer:
-        parameters = list(self.model.parameters())
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in parameters if p.ndim > 1]},
-            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
-        ]
+        groups = decay_groups([self.model])
         if self.settings.optimizer == "adadelta":
             # Zeiler's decay rate; torch's default is 0.9.
             return torch.optim.Adadelta(groups, rho=0.95, weight_decay=self.settings.weight_decay)

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from vqcore.reproduce.sentence_plan import LANGUAGE_MODEL, METHODS, SMALL_CODEBOOKS
-from vqcore.training.plots import count_epochs, png
+from vqcore.training.plots import by_epoch, png
 
 Results = dict[str, dict[str, Any]]  # by the name of the run
 
@@ -43,12 +43,8 @@ def _distances(results: Results) -> Figure | None:
     panels = figure.subplots(1, len(sizes), sharey=True, squeeze=False)[0]
     for axes, size in zip(panels, sizes, strict=True):
         for method, result in _by_method(results, size).items():
-            points = [
-                (r["epoch"], r["l2_distance"]) for r in result["records"] if "l2_distance" in r
-            ]
-            axes.plot(*zip(*points, strict=True), "o-", color=_COLOURS[method], label=method)
+            by_epoch(axes, result["records"], "l2_distance", color=_COLOURS[method], label=method)
         axes.set_title(f"K = {size}")
-        count_epochs(axes)
     panels[0].set(ylabel="mean L2 distance to the code", ylim=(0, None))
     panels[0].legend()
     return figure

@@ -95,10 +95,6 @@ def joint_totals(
     return total(words for words, _ in terms), total(prior for _, prior in terms)
 
 
-def prior_total(model: SentenceVQVAE, codes: Sequences) -> float:
-    return total(model.prior_nats(codes, rows) for rows in inference_batches(codes))
-
-
 def elbo_totals(
     model: SentenceVQVAE, sentences: Sequences, progress: Progress
 ) -> tuple[float, float]:

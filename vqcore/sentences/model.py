@@ -122,9 +122,6 @@ class SentenceVQVAE(nn.Module):
             self.code_vectors(batch_codes), counts, *sentences.padded(rows, self.device)
         )
 
-    def prior_nats(self, codes: Sequences, rows: np.ndarray) -> Tensor:
-        return self.prior(*codes.padded(rows, self.device))
-
     def joint_nats(
         self, codes: Tensor, counts: Tensor, tokens: Tensor, lengths: Tensor
     ) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,21 +54,26 @@ class SentenceRun(TrainedRun):
         return split_to_match(line, self._vocabulary) if self._tokenized else split_raw(line)
 
     def encode(self, sentences: Iterable[str]) -> list[list[int]]:
-        """Each sentence's codes. A blank one has none; one past the length limit is cut there."""
+        """Each sentence's codes. A blank one has none; one past the limit goes in pieces."""
         if isinstance(sentences, str):
             raise TypeError("sentences must be a list of strings, got one string")
-        rows = [self._split(sentence) for sentence in sentences]
-        limit = self._settings.max_length
-        report_too_long(sum(len(row) > limit for row in rows), len(rows), limit, "cut short")
-        ids = Sequences.from_lists(self._vocabulary.encode(row[:limit]) for row in rows if row)
-        codes = iter(self._model.encode(ids, self._progress)[0].to_lists())
-        return [next(codes) if row else [] for row in rows]
+
+        def encode(pieces: list[list[str]]) -> list[list[int]]:
+            ids = Sequences.from_lists(map(self._vocabulary.encode, pieces))
+            return self._model.encode(ids, self._progress)[0].to_lists()
+
+        return _in_pieces(encode, map(self._split, sentences), self._settings.max_length)
 
     def decode(self, codes: Iterable[Sequence[int]]) -> list[str]:
         """The greedy sentence for each list of codes, as tokens joined by spaces."""
-        lines = [self._checked(row, number) for number, row in enumerate(codes, 1)]
-        found = iter(self._model.decode(Sequences.from_lists(filter(None, lines)), self._progress))
-        return [" ".join(self._vocabulary.decode(next(found))) if line else "" for line in lines]
+
+        def decode(pieces: list[list[int]]) -> list[list[int]]:
+            return self._model.decode(Sequences.from_lists(pieces), self._progress)
+
+        # A piece of the greatest length has `_max_codes` codes, so these are `encode`'s pieces.
+        lines = (self._checked(row, number) for number, row in enumerate(codes, 1))
+        rows = _in_pieces(decode, lines, self._max_codes)
+        return [" ".join(self._vocabulary.decode(row)) for row in rows]
 
     def reconstruct(self, sentences: Iterable[str]) -> list[str]:
         return self.decode(self.encode(sentences))
@@ -129,12 +134,17 @@ class SentenceRun(TrainedRun):
         return kept
 
     def _checked(self, codes: Sequence[int], number: int) -> list[int]:
-        if len(codes) > self._max_codes:
-            raise UserError(
-                f"line {number} has {len(codes)} codes, over the limit of {self._max_codes}"
-            )
         size = self._settings.codebook_size
         for code in codes:
             if not 0 <= operator.index(code) < size:
                 raise UserError(f"line {number}: code {code} is out of range (0 to {size - 1})")
         return list(map(int, codes))
+
+
+def _in_pieces(
+    convert: Callable[[list[Any]], list[list[int]]], rows: Iterable[list[Any]], size: int
+) -> list[list[int]]:
+    """Converts all the rows in one call, in pieces of up to `size`, and joins each row's."""
+    cut = [[row[start : start + size] for start in range(0, len(row), size)] for row in rows]
+    results = iter(convert([piece for pieces in cut for piece in pieces]))
+    return [[item for _ in pieces for item in next(results)] for pieces in cut]

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +14,11 @@ from vqcore.sentences.evaluation import (
     codebook_figures,
     elbo_totals,
     joint_totals,
-    prior_total,
     reconstruction_total,
 )
 from vqcore.sentences.model import SentenceVQVAE, inference_batches, total
 from vqcore.text.batching import Sequences, batches_by_length, length_mask
-from vqcore.training.loop import Record, Stage
+from vqcore.training.loop import Record, Stage, decay_groups
 from vqcore.training.parallel import Step, own_part
 
 
@@ -45,28 +43,20 @@ class Workspace:
 
 def build_stages(workspace: Workspace) -> list[Stage]:
     settings = workspace.model.settings
-    # The first three share one learning-rate schedule.
-    before_frozen = settings.pretrain_epochs + settings.epochs
-    span = before_frozen + settings.frozen_epochs
-    stages: list[Stage] = [Pretraining(workspace, settings.pretrain_epochs, 0, span)]
+    start = settings.pretrain_epochs
+    # With a prior that sees words, the generator and the prior have their epochs together.
+    last = settings.frozen_epochs + (settings.prior_epochs if settings.prior == "words" else 0)
+    span = start + settings.epochs + last  # of the schedule that all but `PriorTraining` share
+    stages: list[Stage] = [Pretraining(workspace, start, 0, span)]
     if settings.method == "stochastic":
-        epochs = span - settings.pretrain_epochs
-        stages.append(JointTraining(workspace, epochs, settings.pretrain_epochs, span))
-    elif settings.prior == "words":
-        # The prior has no stage of its own here, so the last one is never left out.
-        epochs = settings.frozen_epochs + settings.prior_epochs
-        span = before_frozen + epochs
-        stages = [
-            Pretraining(workspace, settings.pretrain_epochs, 0, span),
-            QuantizedTraining(workspace, settings.epochs, settings.pretrain_epochs, span),
-            InterleavedTraining(workspace, epochs, before_frozen, span),
-        ]
+        stages.append(JointTraining(workspace, span - start, start, span))
     else:
-        stages += [
-            QuantizedTraining(workspace, settings.epochs, settings.pretrain_epochs, span),
-            FrozenTraining(workspace, settings.frozen_epochs, before_frozen, span),
-            PriorTraining(workspace, settings.prior_epochs, 0, settings.prior_epochs),
-        ]
+        stages.append(QuantizedTraining(workspace, settings.epochs, start, span))
+        if settings.prior == "words":
+            stages.append(InterleavedTraining(workspace, last, span - last, span))
+        else:
+            stages.append(FrozenTraining(workspace, last, span - last, span))
+            stages.append(PriorTraining(workspace, settings.prior_epochs, 0, settings.prior_epochs))
     return [stage for stage in stages if stage.epochs]
 
 
@@ -82,18 +72,9 @@ class _SentenceStage(Stage):
         self.epochs, self.start, self.span = epochs, start, span
 
     def optimizer(self) -> torch.optim.Optimizer:
-        decayed: list[nn.Parameter] = []
-        others: list[nn.Parameter] = []
-        for part in self.trained_parts:
-            for parameter in self.model.get_submodule(part).parameters():
-                # Decay would drag the codes that `vq` has not used yet to the origin.
-                (decayed if parameter.ndim > 1 and part != "quantizer" else others).append(
-                    parameter
-                )
-        groups: list[dict[str, Any]] = [
-            {"params": decayed},
-            {"params": others, "weight_decay": 0.0},
-        ]
+        parts = {name: self.model.get_submodule(name) for name in self.trained_parts}
+        # Decay would drag the codes that `vq` has not used yet to the origin.
+        groups = decay_groups(parts.values(), spared=parts.get("quantizer"))
         return torch.optim.AdamW(groups, weight_decay=self.settings.weight_decay, fused=True)
 
     def learning_rate(self, epochs_done: float) -> float:
@@ -286,9 +267,12 @@ class PriorTraining(_OnFinalCodes):
     trained_parts = ("prior",)
 
     def step(self, batch: np.ndarray) -> Step:
-        nats = self.model.prior_nats(self.train_codes, batch)
-        return self._weigh(nats, self.train_codes.lengths + 1, batch)
+        return self._weigh(self._nats(self.train_codes, batch), self.train_codes.lengths + 1, batch)
 
     def validate(self) -> dict[str, float]:
         codes = self.valid_codes
-        return {"valid_loss": prior_total(self.model, codes) / (len(codes.values) + len(codes))}
+        nats = total(self._nats(codes, rows) for rows in inference_batches(codes))
+        return {"valid_loss": nats / (len(codes.values) + len(codes))}
+
+    def _nats(self, codes: Sequences, rows: np.ndarray) -> Tensor:
+        return self.model.prior(*codes.padded(rows, self.model.device))

@@ -8,7 +8,7 @@ import json
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -258,6 +258,18 @@ class Trainer:
     def _write_metrics(self) -> None:
         # Always the whole file, from the checkpoint's records: no line is torn or comes twice.
         self.folder.write_lines(METRICS, [json.dumps(record) for record in self._records])
+
+
+def decay_groups(
+    parts: Iterable[nn.Module], spared: nn.Module | None = None
+) -> list[dict[str, Any]]:
+    """For an optimizer: the matrices, and with no weight decay the rest and all of `spared`."""
+    decayed: list[nn.Parameter] = []
+    others: list[nn.Parameter] = []
+    for part in parts:
+        for parameter in part.parameters():
+            (decayed if parameter.ndim > 1 and part is not spared else others).append(parameter)
+    return [{"params": decayed}, {"params": others, "weight_decay": 0.0}]
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[nn.Parameter]:

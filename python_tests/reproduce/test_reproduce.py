@@ -108,7 +108,7 @@ def test_one_run_alone_gives_a_report_of_what_there_is(root):
     ],
 )
 def test_a_mistake_is_named_before_any_training(root, capsys, flag, cause):
-    assert reproduce(root, flag) == 1
+    assert reproduce(root, flag, out="out" if "different run" in cause else "new") == 1
     err = capsys.readouterr().err
     assert cause in err and "epoch" not in err
 

@@ -24,9 +24,10 @@ vqcore.dialogue.plots.draw_plots = vqcore.sentences.plots.draw_plots = lambda *_
 kind, room, words = getattr(resource, sys.argv[1]), int(sys.argv[2]), sys.argv[3:]
 if kind == resource.RLIMIT_DATA:
     room += 1024 * int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1])
-resource.setrlimit(kind, (room, resource.RLIM_INFINITY))
+before = resource.getrlimit(kind)
+resource.setrlimit(kind, (room, before[1]))
 print(main(words))
-resource.setrlimit(kind, (resource.RLIM_INFINITY,) * 2)
+resource.setrlimit(kind, before)
 print(main(words[:-1]))
 """
 

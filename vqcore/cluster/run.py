@@ -43,6 +43,7 @@ class ClusterSettings:
 class ClusterFolder(RunFolder):
     last_file = RESULT
     other_data = "its rows were different"
+    working_files = (CHECKPOINT,)
 
 
 class _Checkpoints:
@@ -150,7 +151,7 @@ def _finish(
 
 
 def _stored_figures(folder: ClusterFolder) -> dict[str, Any]:
-    (folder.path / CHECKPOINT).unlink(missing_ok=True)
+    folder.remove_working_files()
     advice = f"delete {RESULT} to cluster again, or choose another {option('out')}"
     for name in CENTROIDS, LABELS:
         with folder.reading(name, advice) as path:

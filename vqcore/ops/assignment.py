@@ -1,7 +1,7 @@
 """The exact nearest codes."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from vqcore.ops.codebooks import EUCLIDEAN, PreparedCodebook, search_operands
 from vqcore.ops.extension import define_op, is_transformed, working_dtype
 from vqcore.ops.validation import check_devices
 from vqcore.rows import Data, as_rows, open_rows
-from vqcore.rows.arrays import as_data, check_elements
+from vqcore.rows.arrays import as_data, check_elements, is_in_memory
 from vqcore.rows.source import block_rows
 
 # Rows of up to so many elements are converted whole, which takes fewer steps.
@@ -60,34 +60,37 @@ def nearest(
     codes, packed, number = search_operands(codebook, metric)
     if k is not None:
         k = integer_argument(k, "k", 1, codes.shape[-2] or 1 if codes.dim() > 1 else MAX_CODES)
-
-    def find(rows: Tensor, problem: int | None) -> tuple[Tensor, ...]:
-        if problem is not None:
-            return search(
-                rows, codes[problem], None if packed is None else packed[problem], k, number
-            )
+    if (rows := whole_rows(x, codes)) is not None:
         if k is None and packed is None and number == EUCLIDEAN:
-            return _nearest(rows, codes)
-        return search(rows, codes, packed, k, number)
+            return Nearest(*_nearest(rows, codes))
+        return Nearest(*search(rows, codes, packed, k, number))
 
-    return search_rows(x, codes, find, batched=codes.dim() == 3)
+    def find(block: Tensor, part: Any) -> tuple[Tensor, ...]:
+        return search(block, codes[part], None if packed is None else packed[part], k, number)
+
+    return search_in_blocks(x, codes, find, batched=codes.dim() == 3)
 
 
-def search_rows(
-    x: Data, codes: Tensor, find: Callable[[Tensor, int | None], tuple[Tensor, ...]], batched: bool
-) -> Nearest:
-    """Rows that are on disk or need converting go to the codes' device a block at a time.
-
-    `find` gets all of `x` and None, or a block (n, d) and, if `batched`, its place in the batch.
-    """
-    if type(x) is Tensor and x.is_floating_point():
-        return Nearest(*find(x, None))
+def whole_rows(x: Data, codes: Tensor) -> Tensor | None:
+    """`x` for one search, or None if it is large and must be read from disk or widened."""
+    if isinstance(x, Tensor):
+        is_whole = x.is_floating_point() or _is_traced() or x.numel() <= _SMALL_ELEMENTS
+        return as_rows(x) if is_whole else None
     x = as_data(x, "x")
-    if torch.compiler.is_compiling() or is_transformed() or _is_taken_whole(x):
-        return Nearest(
-            *find(as_rows(x) if isinstance(x, Tensor) else as_rows(x).to(codes.device), None)
-        )
+    is_whole = _is_traced() or (
+        isinstance(x, np.ndarray)
+        and (x.size <= _SMALL_ELEMENTS or (x.dtype.kind == "f" and is_in_memory(x)))
+    )
+    if not is_whole:
+        return None
+    rows = as_rows(x)
+    return rows if rows.device == codes.device else rows.to(codes.device)
 
+
+def search_in_blocks(
+    x: Data, codes: Tensor, find: Callable[[Tensor, Any], tuple[Tensor, ...]], batched: bool
+) -> Nearest:
+    """`find` gets a block on the codes' device, and its place in the batch or else `...`."""
     if isinstance(x, Tensor):
         check_devices(x, codebook=codes)
     sources, shape = open_rows(x, batched=batched, device=codes.device)
@@ -97,23 +100,20 @@ def search_rows(
     # A search of no rows checks the arguments, and tells the results' types and last axes.
     none = codes.new_empty(*(len(sources),) * batched, 0, layout.dim, dtype=layout.dtype)
     results = []
-    for empty in find(none, None):
+    for empty in find(none, ...):
         last_axes = empty.shape[1 + batched :]
         check_elements((*shape, *last_axes), "a result")
         results.append(empty.new_empty(len(sources), count, *last_axes))
     for problem, rows in enumerate(sources):
         for span, block in rows.blocks(block_rows(layout, codes.shape[-2])):
-            for result, found in zip(
-                results, find(block, problem if batched else None), strict=True
-            ):
-                result[problem, span] = found
+            outputs = find(block, problem if batched else ...)
+            for result, output in zip(results, outputs, strict=True):
+                result[problem, span] = output
     return Nearest(*(result.view(shape + result.shape[2:]) for result in results))
 
 
-def _is_taken_whole(x: Data) -> bool:
-    if isinstance(x, Tensor):
-        return x.numel() <= _SMALL_ELEMENTS or x.is_floating_point()
-    return isinstance(x, np.ndarray) and x.size <= _SMALL_ELEMENTS
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_transformed()
 
 
 # For the profiler: the rows that the screen left with more than one code to refine.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vqcore.ops.arguments import integer_argument
-from vqcore.ops.assignment import Nearest, search_rows
+from vqcore.ops.assignment import Nearest, search_in_blocks, whole_rows
 from vqcore.ops.batching import mapped_first, register_vmap
 from vqcore.ops.codebooks import EUCLIDEAN, PreparedCodebook, search_operands
 from vqcore.ops.extension import define_op, working_dtype
@@ -77,10 +77,11 @@ def residual_nearest(x: Data, codebooks: Data | PreparedCodebook, *, beam: int =
         raise ValueError(f"codebooks must have shape (Q, K, d), got {tuple(codes.shape)}")
     beam = integer_argument(beam, "beam", 1, MAX_BEAM)
 
-    def find(rows: Tensor, _: int | None) -> tuple[Tensor, ...]:
+    def find(rows: Tensor, _: object = None) -> tuple[Tensor, ...]:
         return _search(rows, [codes], packed, metric, beam, False)[:2]
 
-    return search_rows(x, codes, find, batched=False)
+    rows = whole_rows(x, codes)
+    return search_in_blocks(x, codes, find, False) if rows is None else Nearest(*find(rows))
 
 
 def residual_quantize(

@@ -34,7 +34,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     if type(value) is Tensor:
         return value
     array = as_array(value, name)
-    if isinstance(array, Tensor):
+    if not isinstance(array, np.ndarray):
         return array
     if torch.compiler.is_dynamo_compiling():  # which has made a tensor of it already
         return torch.from_numpy(array)
@@ -43,6 +43,8 @@ def as_tensor(value: Any, name: str) -> Tensor:
 
 def as_array(value: Any, name: str) -> Array:
     """A tensor or an array as it is, unread. A data frame, a column or lists become an array."""
+    if type(value) is np.ndarray:
+        return value
     check_unmasked(value, name)
     if isinstance(value, (Tensor, np.ndarray)):
         return np.asarray(value) if isinstance(value, np.matrix) else value
@@ -76,7 +78,7 @@ def is_in_memory(x: object) -> bool:
 
 def is_chunked(x: Any) -> bool:
     """Whether `x` is a series of arrays, and not one array in some form."""
-    if isinstance(x, (Tensor, np.ndarray, str, bytes)):
+    if isinstance(x, (np.ndarray, Tensor, str, bytes)):
         return False
     if not isinstance(x, (list, tuple)):
         is_table = hasattr(x, "columns") or hasattr(x, "to_numpy") or hasattr(x, "toarray")

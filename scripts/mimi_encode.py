@@ -81,7 +81,7 @@ def compare(model: Any, audio: Tensor, repeats: int) -> None:
     rate = model.config.sampling_rate
     pieces = audio.split(PIECE_SECONDS * rate)
     models = model, vqcore.accelerate(copy.deepcopy(model))
-    for each in models:  # both derive their codebooks in the first call
+    for each in models:  # a first call is slower
         encode(each, (audio[:rate],))
     # In turns, so that a busy machine slows both alike.
     before, after = zip(*([encode(m, pieces) for m in models] for _ in range(repeats)), strict=True)

@@ -81,9 +81,6 @@ def test_missing_and_foreign_parts_are_refused():
     model = MIMI.build()
     del MIMI.codebooks(model)[-1].cluster_usage
     assert_refused(model, "cluster_usage")
-    model = MIMI.build()
-    del MIMI.codebooks(model)[-1]._embed
-    assert_refused(model, "_embed")
     model = ENCODEC.build()
     model.quantizer.layers[1].codebook.embed = torch.ones(64, 8, dtype=torch.int8)
     assert_refused(model, "not a floating-point tensor")

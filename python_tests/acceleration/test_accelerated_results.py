@@ -209,14 +209,17 @@ def test_a_compiled_model_is_one_graph_and_follows_writes(kind):
     assert_exact(kind, model)
 
 
-@pytest.mark.slow
-@over(MIMI)
-def test_an_onnx_export_holds_the_librarys_search(kind):
+@every_kind
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_onnxruntime_runs_an_export_which_leaves_the_model_as_it_was(kind, dynamo, tmp_path):
     pytest.importorskip("onnxscript")
-    pytest.importorskip("onnxruntime")
-    model = accelerate(kind.build())
-    program = torch.onnx.export(Codes(kind, model).eval(), (kind.latents(),), dynamo=True)
-    assert_same(program(kind.latents())[0], kind.exact(model, kind.latents()))
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model, latents, path = accelerate(kind.build()), kind.latents(), str(tmp_path / "model.onnx")
+    torch.onnx.export(Codes(kind, model).eval(), (latents,), path, input_names=["x"], dynamo=dynamo)
+    (codes,) = onnxruntime.InferenceSession(path).run(None, {"x": latents.numpy()})
+    assert_same(torch.from_numpy(codes), kind.exact(model, latents))
+    kind.tables(model)[0].data.normal_()
     assert_exact(kind, model)
 
 

@@ -19,7 +19,6 @@ from acceleration.small_tokenizers import (
 )
 
 from vqcore import accelerate
-from vqcore.acceleration.patch import Patch
 
 
 def used(kind):
@@ -38,6 +37,20 @@ def load_parent(kind, model):
     torch.nn.Sequential(model).load_state_dict(torch.nn.Sequential(kind.build(1)).state_dict())
 
 
+def replace(kind, model):
+    table = kind.tables(model)[-1]
+    for module in model.modules():
+        for name, tensor in module.state_dict(keep_vars=True).items():
+            if tensor is table and "." not in name:
+                setattr(module, name, torch.nn.Parameter(table.flip(0)))
+
+
+def optimize(kind, model):
+    table = kind.tables(model)[-1]
+    table.grad = torch.randn_like(table)
+    torch.optim.SGD([table], lr=1, fused=True).step()
+
+
 WRITES = {
     "load": lambda kind, model: model.load_state_dict(kind.build(1).state_dict()),
     "assign": lambda kind, model: model.load_state_dict(kind.build(1).state_dict(), assign=True),
@@ -45,15 +58,21 @@ WRITES = {
     "parent": load_parent,
     "in place": lambda kind, model: kind.tables(model)[-1].detach()[:, 1:].normal_(),
     "data": lambda kind, model: kind.tables(model)[-1].data.normal_(),
+    "some columns": lambda kind, model: kind.tables(model)[-1].data[:, 2:].zero_(),
+    "some rows": lambda kind, model: kind.tables(model)[-1].data[1:].normal_(),
+    "replaced": replace,
+    "optimizer": optimize,
     "new data": lambda kind, model: setattr(t := kind.tables(model)[-1], "data", t.data.flip(0)),
-    "numpy": lambda kind, model: kind.tables(model)[-1].detach().numpy().sort(0),
+    "numpy": lambda kind, model: kind.tables(model)[-1].detach().numpy()[1:, 1:].sort(0),
 }
 
 
 @every_kind
 @pytest.mark.parametrize("write", WRITES)
 def test_writes_are_followed(kind, write):
-    model = used(kind)
+    model = kind.build()
+    kind.codes(model, kind.latents())  # the library's Mimi now holds its quotients
+    accelerate(model)
     before = kind.codes(model, kind.latents())
     WRITES[write](kind, model)
     assert not torch.equal(kind.codes(model, kind.latents()), before)
@@ -76,22 +95,6 @@ def test_loading_by_swapping_tensors_still_works(kind, monkeypatch):
     assert_exact(kind, model)
 
 
-@residual_kinds
-@pytest.mark.parametrize("refresh", [accelerate, lambda m: m.train(), lambda m: m.train().eval()])
-def test_a_write_that_cannot_be_seen_is_followed_after_a_refresh(kind, refresh):
-    model = used(kind)
-    kind.tables(model)[-1].data[:, 1:].normal_()
-    assert_exact(kind, refresh(model))
-
-
-@residual_kinds
-def test_in_training_every_write_is_followed(kind):
-    model = used(kind).train()
-    for _ in range(2):
-        kind.tables(model)[-1].data[:, 1:].normal_()
-        assert_exact(kind, model)
-
-
 def test_a_write_to_a_stage_that_was_not_in_use_is_followed():
     model = used(MIMI)
     WRITES["data"](MIMI, model)
@@ -111,34 +114,41 @@ def test_mimi_follows_its_counts():
     assert_exact(MIMI, model)
 
 
-def test_mimi_decodes_with_the_codes_that_were_loaded():
-    model, codes = used(MIMI), torch.randint(64, (2, 5, 9))
-    WRITES["load"](MIMI, model)
-    assert_same(model.quantizer.decode(codes), MIMI.build(1).quantizer.decode(codes))
+@pytest.mark.parametrize("write", WRITES)
+def test_mimi_decodes_with_the_codes_that_it_has_now(write):
+    model, plain, codes = used(MIMI), MIMI.build(), torch.randint(64, (2, 5, 9))
+    model.quantizer.decode(codes)
+    WRITES[write](MIMI, model)
+    plain.load_state_dict(model.state_dict())
+    assert_same(model.quantizer.decode(codes), plain.quantizer.decode(codes))
 
 
 def test_mimi_follows_a_write_to_the_quotient_as_the_library_does():
     model, plain = used(MIMI), MIMI.build()
     for each in model, plain:
-        MIMI.codebooks(each)[2].embed.neg_()
-    assert_same(MIMI.codes(model, MIMI.latents()), MIMI.codes(plain, MIMI.latents()))
+        MIMI.codebooks(each)[2].embed.data[1:, 1:].neg_()
+    codes = MIMI.codes(model, MIMI.latents())
+    assert not codes.equal(MIMI.exact(model, MIMI.latents()))
+    assert_same(codes, MIMI.codes(plain, MIMI.latents()))
+    assert_same(*(each.quantizer.decode(codes.transpose(0, 1)) for each in (model, plain)))
 
 
-@residual_kinds
-def test_codes_are_prepared_once_even_if_one_is_nan(kind):
-    model = accelerate(kind.build())
-    kind.tables(model)[0][3] = torch.nan
-    assert "_prepare" in searches(kind, model)
-    assert len(searches(kind, model.eval())) == (2 if kind is MIMI else 1)
+@pytest.mark.parametrize("change", ["load", "leaves", "convert", "accelerate"])
+def test_mimi_leaves_a_quotient_that_was_read_behind(change):
+    model = used(MIMI)
+    assert all(codebook.embed.shape == (64, 8) for codebook in MIMI.codebooks(model))
+    WRITES.get(change, WRITES["data"])(MIMI, model)
+    if change == "accelerate":
+        accelerate(model)
+    dtype = torch.float64 if change == "convert" else torch.float32
+    assert_exact(MIMI, model.to(dtype), MIMI.latents(dtype))
 
 
-@residual_kinds
-def test_converting_the_model_frees_the_old_codes_at_once(kind):
-    model = used(kind)
-    held = [weakref.ref(p._snapshot) for p in map(Patch.of, model.modules()) if p]
-    model.double()
-    assert held and not any(snapshot() for snapshot in held)
-    assert_exact(kind, model, kind.latents(torch.float64))
+@every_kind
+def test_a_call_never_reads_a_value_back(kind):
+    """On a GPU that would wait for it. The meta device has no values to give."""
+    codes = kind.codes(accelerate(kind.build().to("meta")), kind.latents().to("meta"))
+    assert codes.shape == kind.codes(kind.build(), kind.latents()).shape
 
 
 def test_a_dropped_model_is_freed():

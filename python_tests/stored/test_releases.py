@@ -149,6 +149,20 @@ def test_an_accelerated_quantizer_is_still_accelerated(release, name):
         quantizer = vqcore.accelerate(opened(writer.saved(quantizer)))
 
 
+@each_case("tokenizers.pt")
+def test_an_accelerated_quantizer_follows_writes_to_its_codes(release, name):
+    pytest.importorskip("diffusers" if name == "vq_model" else "transformers")
+    record = stored(release, "tokenizers.pt")
+    content, results = record["cases"][name]
+    quantizer = opened(content)
+    writer.tokenizer_results(name, quantizer, record["x"])
+    for key, tensor in quantizer.state_dict().items():
+        if key.endswith(("embed_sum", "cluster_usage", "embed", "book.weight", "embedding.weight")):
+            tensor.data.copy_(tensor.flip(0))
+    flipped = [each if each.is_floating_point() else 7 - each for each in results]
+    assert_as_stored(writer.tokenizer_results(name, quantizer, record["x"]), flipped)
+
+
 CLUSTER_FOLDERS = [
     (release, Path(name).parent.name)
     for release, archive in RELEASES.items()

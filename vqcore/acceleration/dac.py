@@ -7,18 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqcore.acceleration.patch import Patch, except_in_onnx, nearest_indices
+from vqcore.acceleration.patch import Patch, nearest_indices
 
 
 class DacPatch(Patch):
-    """The codebooks are small and learn by gradient, so each call reads them afresh."""
-
     model_name = "transformers.DacModel"
     source = "transformers.models.dac.modeling_dac"
     class_name = "DacVectorQuantize"
     methods = ("decode_latents",)
 
-    @except_in_onnx
     def decode_latents(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         lookup = self.module.codebook
         codes = lookup.weight

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqcore.acceleration.patch import except_in_onnx
 from vqcore.acceleration.residual import ResidualPatch
 
 
@@ -18,17 +17,15 @@ class EncodecPatch(ResidualPatch):
     stage_class = "EncodecVectorQuantization"
     codebook_class = "EncodecEuclideanCodebook"
     methods = ("encode",)
-    watch_step = 1  # the library sees a write to any one code, so we look at each
 
-    @except_in_onnx
     def encode(self, embeddings: Tensor, bandwidth: float | None = None) -> Tensor:
         return self.search(embeddings, self.module.get_num_quantizers_for_bandwidth(bandwidth))
 
-    def codes(self, codebooks: list[Any]) -> list[Tensor]:
-        return [codebook.embed for codebook in codebooks]
+    def codes(self, codebook: Any) -> Tensor:
+        return codebook.embed
 
     def tables(self) -> list[Tensor]:
-        return self.codes(self.codebooks())
+        return [codebook.embed for codebook in self.codebooks()]
 
     @staticmethod
     def samples(source: ModuleType) -> Iterator[tuple[Any, Tensor]]:

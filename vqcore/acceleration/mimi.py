@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding
 
-from vqcore.acceleration.patch import Part, except_in_onnx
+from vqcore.acceleration.patch import Part
 from vqcore.acceleration.residual import ResidualPatch
-from vqcore.acceleration.watch import Watch
 
 
 class MimiPatch(ResidualPatch):
-    """Mimi stores sums and counts. It divides them once, into `_embed`, and never again.
+    """Mimi stores sums and counts, and its codes are their quotient.
 
-    So this clears `_embed` when they change, and does so for `decode` too, which would otherwise
-    read new indices in the old codes.
+    The first use of a codebook's `embed` leaves the quotient in `_embed`, where the library never
+    renews it. So we divide in each call, and leave nothing behind that could go stale. A quotient
+    that the user has asked for may have been edited, and then we search it as the library would.
     """
 
     model_name = "transformers.MimiModel"
@@ -25,12 +26,9 @@ class MimiPatch(ResidualPatch):
     stage_class = "MimiVectorQuantization"
     codebook_class = "MimiEuclideanCodebook"
     methods = ("encode", "decode")
-    # A look at each code would take most of the time of `vqcore bench mimi` on one frame.
-    watch_step = 127
 
-    _watch: Watch | None = None
+    refreshed = False  # if not, as in a pickle of 0.2.0 or a replica, `_embed` is a leftover
 
-    @except_in_onnx
     def encode(self, embeddings: Tensor, num_quantizers: int | None = None) -> Tensor:
         chain = self.module
         latents = embeddings if chain.input_proj is None else chain.input_proj(embeddings)
@@ -39,39 +37,44 @@ class MimiPatch(ResidualPatch):
         )
 
     def decode(self, codes: Tensor) -> Tensor:
-        self._follow_writes(self.codebooks(codes.shape[1]))
-        return type(self.module).decode(self.module, codes)
+        chain, total = self.module, torch.zeros((), device=codes.device)
+        for number, indices in enumerate(codes.unbind(1)):
+            total = total + self._look_up(chain.layers[number].codebook, indices).transpose(1, 2)
+        return total if chain.output_proj is None else chain.output_proj(total)
 
-    def codes(self, codebooks: list[Any]) -> list[Tensor]:
-        self._follow_writes(codebooks)
-        return [codebook.embed for codebook in codebooks]
+    def codes(self, codebook: Any) -> Tensor:
+        if self._holds_quotient(codebook):
+            return codebook.embed
+        return codebook.embed_sum / _divisors(codebook)
+
+    def _look_up(self, codebook: Any, indices: Tensor) -> Tensor:
+        """`codes(codebook)[indices]`, which divides only those rows."""
+        if self._holds_quotient(codebook):
+            return embedding(indices, codebook.embed)
+        return embedding(indices, codebook.embed_sum) / embedding(indices, _divisors(codebook))
+
+    def _holds_quotient(self, codebook: Any) -> bool:
+        held = getattr(codebook, "_embed", None)
+        if held is None or not self.refreshed:
+            return False
+        sums = codebook.embed_sum
+        return (held.device, held.dtype) == (sums.device, sums.dtype)  # `.to()` leaves it behind
 
     def refresh(self) -> None:
-        self._forget()
-        if self.may_keep(stored := _stored(self.codebooks())):
-            self._watch = Watch(stored, self.watch_step, self._forget)
-
-    def _forget(self) -> None:
-        self._watch = self._snapshot = None
         for codebook in self.codebooks():
-            codebook._embed = None
-
-    def _follow_writes(self, codebooks: list[Any]) -> None:
-        stored, watch = _stored(codebooks), self._watch
-        if not self.may_keep(stored):
-            self._forget()
-        elif watch is None or not watch.is_unchanged(stored):
-            self.refresh()
+            forget_quotient(codebook)
+            if not self.refreshed:
+                codebook.register_load_state_dict_post_hook(forget_quotient)
+        self.refreshed = True
 
     def tables(self) -> list[Tensor]:
-        return _stored(self.codebooks())[::2]
+        return [codebook.embed_sum for codebook in self.codebooks()]
 
     def parts(self) -> Iterator[Part]:
         yield from super().parts()
         for codebook in self.codebooks():
             yield Part(codebook, self.codebook_class, ("embed",))
-            if "_embed" not in vars(codebook):
-                raise ValueError("its codebooks do not keep their codes in _embed")
+            _divisors(codebook)  # raises if its counts are missing
 
     @staticmethod
     def samples(source: ModuleType) -> Iterator[tuple[Any, Tensor]]:
@@ -88,5 +91,10 @@ class MimiPatch(ResidualPatch):
         return indices, self.module.encode(x, 2), self.module.decode(indices.transpose(0, 1))
 
 
-def _stored(codebooks: list[Any]) -> list[Tensor]:
-    return [tensor for c in codebooks for tensor in (c.embed_sum, c.cluster_usage)]
+def forget_quotient(codebook: Any, *_: object) -> None:
+    """Pickles name this, as a hook of `load_state_dict`."""
+    codebook._embed = None
+
+
+def _divisors(codebook: Any) -> Tensor:
+    return codebook.cluster_usage.clamp(min=codebook.epsilon)[:, None]

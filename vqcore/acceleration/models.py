@@ -24,8 +24,7 @@ def accelerate(model: Model) -> Model:
     `state_dict` stay as they were. A model with no known quantizer, or with one that has been
     altered, is a ValueError and is left untouched.
 
-    Writes to a codebook are followed. In eval mode, one that torch does not count, as through
-    `.data`, can be missed if it changes only a part of the codebook: call `accelerate` again.
+    Each call reads the codes afresh, so a write to them takes effect at once.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(

@@ -1,18 +1,15 @@
 """What the patches of all libraries share: how one sits on a module and travels with it."""
 
-import functools
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, ClassVar, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vqcore.ops import PreparedCodebook, nearest
-
-Method = TypeVar("Method", bound=Callable[..., Any])
+from vqcore.ops import nearest
 
 
 class Part(NamedTuple):
@@ -28,6 +25,9 @@ class Patch(ABC):
 
     They are set on the instance, so its class and other instances stay as they were. Being bound
     to the patch, they follow the module through `deepcopy` and pickling.
+
+    A patch keeps no copy of the codes. Torch does not count writes through `.data` or NumPy, so
+    only reading all of them could show that a copy is current, and that is the cost of a search.
     """
 
     model_name: ClassVar[str]  # as users know it
@@ -58,8 +58,8 @@ class Patch(ABC):
     def parts(self) -> Iterator[Part]:
         yield Part(self.module, self.class_name, self.methods)
 
-    def refresh(self) -> None:  # noqa: B027 (a patch that keeps nothing has nothing to do)
-        """Forgets whatever was derived from the weights."""
+    def refresh(self) -> None:  # noqa: B027 (most libraries keep nothing)
+        """Makes the library forget what it has derived from the weights."""
 
     def install(self) -> "Patch":
         vars(self.module).update(
@@ -75,33 +75,19 @@ class Patch(ABC):
         type(self)(replica).install()
         return replica
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"module": self.module}
+
+def nearest_indices(x: Tensor, codes: Tensor, metric: str = "euclidean") -> Tensor:
+    if not _is_exporting_onnx():
+        # The libraries give a row of NaN the code 0. Our -1 would crash their lookups.
+        return nearest(x, codes, metric=metric).indices.clamp_min(0)
+    # ONNX has no op for our search, and gets a matrix product like the libraries' own.
+    x, codes = x.float(), codes.float()
+    if metric == "cosine":
+        codes = torch.nn.functional.normalize(codes)
+    offsets = 0 if metric == "cosine" else codes.square().sum(1) / 2
+    return (x @ codes.t() - offsets).argmax(x.dim() - 1)
 
 
-def except_in_onnx(method: Method) -> Method:
-    """ONNX has no op for our search, so an export gets the library's own method."""
-
-    @functools.wraps(method)
-    def choose(self: Patch, *args: Any, **kwargs: Any) -> Any:
-        if is_recording() and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
-            return getattr(type(self.module), method.__name__)(self.module, *args, **kwargs)
-        return method(self, *args, **kwargs)
-
-    return cast(Method, choose)
-
-
-def is_recording() -> bool:
-    """Whether this call is being made into a graph, which will run without our Python."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
-
-
-def valid_indices(indices: Tensor) -> Tensor:
-    """The libraries give a row of NaN the code 0. Our -1 would crash their lookups."""
-    return indices.clamp_min(0)
-
-
-def nearest_indices(
-    x: Tensor, codes: Tensor | PreparedCodebook, metric: str | None = None
-) -> Tensor:
-    return valid_indices(nearest(x, codes, metric=metric).indices)
+def _is_exporting_onnx() -> bool:
+    is_recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return is_recording and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

@@ -7,18 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqcore.acceleration.patch import Patch, except_in_onnx, nearest_indices
+from vqcore.acceleration.patch import Patch, nearest_indices
 
 
 class VQModelPatch(Patch):
-    """An image has rows enough to pay for packing the codes, so each call reads them afresh."""
-
     model_name = "diffusers.VQModel"
     source = "diffusers.models.autoencoders.vae"
     class_name = "VectorQuantizer"
     methods = ("forward",)
 
-    @except_in_onnx
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor, tuple[None, None, Tensor]]:
         layer = self.module
         pixels = z.movedim(1, 3).contiguous()  # (B, H, W, C)

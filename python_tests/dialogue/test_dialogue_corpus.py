@@ -8,12 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vqcore.dialogue import corpus, scan
-from vqcore.dialogue.pairs import Epoch, Pairs, Shuffle
+from vqcore.dialogue import corpus
+from vqcore.dialogue.pairs import Epoch, Pairs
 from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError
 from vqcore.progress import Progress
-from vqcore.text.conversations import open_dataset
+from vqcore.text.choices import Choices
+from vqcore.text.corpus import scan
+from vqcore.text.corpus.dataset import open_dataset
+from vqcore.text.corpus.pairs import Shuffle
 from vqcore.training.folder import RunFolder
 
 
@@ -21,14 +24,13 @@ from vqcore.training.folder import RunFolder
 def store(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(scan, "_CHUNK_PAIRS", 7)  # so that films and parts cross chunks
 
-    def run(data, **overrides):
+    def run(data, skip_unreadable=False, **overrides):
         settings = replace(Settings(min_count=1), **overrides)
         folder = RunFolder(tmp_path_factory.mktemp("stored"))
         with (
-            open_dataset(data, "utf-8", 8) as dataset,
-            scan.scan_dataset(dataset, settings, Progress(False)) as scanned,
+            open_dataset(data, Choices(skip_unreadable=skip_unreadable), True) as dataset,
+            corpus.read_corpus(dataset, settings, Progress(False)) as made,
         ):
-            made = corpus.Corpus(scanned, settings, "data")
             made.store(folder)
         return made, folder
 
@@ -101,11 +103,11 @@ def test_whole_films_are_held_out_by_the_seed(tmp_path, prepare):
     assert prepare(tmp_path)[0] == parts != prepare(tmp_path, seed=1)[0]
 
 
-def test_few_films_are_split_into_blocks_that_share_no_sentence(tmp_path, prepare, caplog):
+def test_few_films_are_split_into_blocks_that_share_no_sentence(tmp_path, prepare):
     parts, made = prepare(write(tmp_path, {"one.txt": film("f", 41)}))
     replies = [[int(reply[3:]) for _, reply in part] for part in parts.values()]
     assert replies == [list(range(1, 35)), [36, 37], [39, 40]]
-    assert "contiguous blocks" in caplog.text and "contiguous" in made.facts["split"]
+    assert "contiguous blocks" in made.facts["split"]
 
 
 def test_copies_and_other_uploads_count_once(tmp_path, prepare):
@@ -115,7 +117,7 @@ def test_copies_and_other_uploads_count_once(tmp_path, prepare):
     as_split(tmp_path, "".join(films) + film("short") * 2 + "hi\nhello\n\n" * 2)
     _, made = prepare(tmp_path)
     assert made.facts["repeated_films"] == 3 and made.sizes["train"] == 2 * 199 + 2 + 2
-    assert prepare(tmp_path, deduplicate=False)[1].facts["repeated_films"] == 0
+    assert "repeated_films" not in prepare(tmp_path, deduplicate=False)[1].facts
 
 
 def test_a_film_in_two_given_parts_leaves_the_training_part(tmp_path, prepare):
@@ -131,7 +133,7 @@ def test_opus_takes_the_first_readable_upload_of_a_film(tmp_path, prepare):
 
     uploads = {"7/1": "<d>", "7/2": xml("a"), "7/3": xml("b"), "8/4": xml("c")}
     write(tmp_path, {f"raw/en/1999/{name}.xml": text for name, text in uploads.items()})
-    parts, made = prepare(tmp_path)
+    parts, made = prepare(tmp_path, skip_unreadable=True)
     assert {prompt[0] for prompt, _ in parts["train"]} == {"a", "c"}
     assert (made.facts["broken_files"], made.facts["repeated_films"]) == (1, 1)
 
@@ -140,8 +142,8 @@ def test_a_broken_file_is_named_and_counted_and_leaves_no_trace(tmp_path, prepar
     good = film("good", 30)
     late_fault = (good + film("bad", 3000)).encode() + b"\xff"
     files = {"a.txt": late_fault, "b.txt": good, "c.srt": "no cues", "d.png": "", "README": "a\nb"}
-    parts, made = prepare(write(tmp_path / "mixed", files))
-    for message in "a.txt is not utf-8", "c.srt holds no", "2 broken file", "2 file(s) of other":
+    parts, made = prepare(write(tmp_path / "mixed", files), skip_unreadable=True)
+    for message in "a.txt is not utf-8", "c.srt holds no", "2 unreadable file", "2 other file":
         assert message in caplog.text
     assert parts == prepare(tmp_path / "mixed" / "b.txt")[0] and "bad" not in made.vocabulary
 
@@ -151,10 +153,10 @@ def test_the_zips_in_a_folder_are_read(tmp_path, prepare, caplog):
         with zipfile.ZipFile(tmp_path / f"{name}.ZIP", "w") as archive:
             archive.writestr("film.txt", film(name))
             archive.writestr("film.nfo", "")
-    parts, made = prepare(write(tmp_path, {"cut.zip": "PK"}))
+    parts, made = prepare(write(tmp_path, {"cut.zip": "PK"}), skip_unreadable=True)
     assert [part[0][0] for part in parts.values()] == ["train s0", "valid s0", "test s0"]
     assert made.facts["broken_files"] == 1
-    assert "cut.zip" in caplog.text and "3 file(s) of other" in caplog.text
+    assert "cut.zip" in caplog.text and "3 other file" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -174,8 +176,8 @@ def test_data_without_enough_pairs_is_refused(tmp_path, prepare, files, cause):
 
 def test_memory_does_not_grow_with_the_corpus(tmp_path, store, monkeypatch):
     monkeypatch.setattr(scan, "_CHUNK_PAIRS", 256)
-    monkeypatch.setattr(corpus, "_MAX_HELD_OUT", 10)
-    monkeypatch.setattr("vqcore.text.conversations._SURVEY_BYTES", 1024)
+    monkeypatch.setattr("vqcore.text.corpus.pairs._MAX_HELD_OUT", 10)
+    monkeypatch.setattr("vqcore.text.sources.files._CHUNK_BYTES", 1024)
     peaks = []
     for films in 300, 300, 3000:  # the first warms the caches
         lines = ("\n".join(f"w{digit}" for digit in f"{number:04}") for number in range(films))

@@ -8,7 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vqcore.errors import UserError
-from vqcore.text.conversations import open_dataset
+from vqcore.text.choices import Choices
+from vqcore.text.corpus.dataset import open_dataset
+from vqcore.text.corpus.turns import turns_of
 from vqcore.text.utterances import detokenize, split_utterance
 
 SRT = """1
@@ -81,9 +83,9 @@ FORMATS = {"srt": SRT, "vtt": VTT, "ass": ASS, "xml": XML, "txt": TEXT}
 def read(path, content=None, encoding="utf-8", limit=8):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    with open_dataset(path, encoding, limit) as dataset:
-        sentences = [sentence for file in dataset.files for sentence in file.sentences()]
-    return [sentence and " ".join(split_utterance(sentence)) for sentence in sentences]
+    with open_dataset(path, Choices(encoding=encoding, max_unpacked_mib=limit), True) as dataset:
+        turns = [turn for file in dataset.files for turn in turns_of(file.records(), file.reading)]
+    return [" ".join(split_utterance(turn.text)) for turn in turns]
 
 
 def cues(*texts, pause=0):
@@ -105,7 +107,7 @@ def test_every_format_gives_the_same_scene_however_it_is_saved(tmp_path, suffix)
 
 
 @pytest.mark.parametrize("suffix", ["srt", "txt"])
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-32"])
 def test_another_encoding_needs_the_flag(tmp_path, suffix, encoding):
     path = tmp_path / f"old.{suffix}"
     with pytest.raises(UserError, match=rf"old\.{suffix} is not utf-8.* needs encoding"):
@@ -153,13 +155,13 @@ def test_a_sentence_goes_on_over_an_ellipsis_but_not_over_a_pause(tmp_path):
     ],
 )
 def test_pairs(tmp_path, name, text):
-    assert read(tmp_path / name, text) == ['" hi', 'say " hi "', None]
+    assert read(tmp_path / name, text) == ['" hi', 'say " hi "']
 
 
 @pytest.mark.parametrize(
     "name, text, cause",
     [
-        ("a.tsv", "a\tb\na, b\n", "a.tsv, line 2: found 1 column"),
+        ("a.tsv", "a?\tb\na, b\n", "a.tsv, line 2: found 1 column"),
         ("a.tsv", "1\ta\tb\n", "line 1: found 3 column"),
         ("a.jsonl", '{"prompt": "a", "reply": null}', "a.jsonl, line 1: expected"),
         ("a.jsonl", "[" * 5000, "line 1: expected"),
@@ -200,7 +202,7 @@ def test_only_what_unpacks_is_limited(tmp_path):
 def test_film_titles_do_not_make_a_split(tmp_path):
     for title in "The Train", "Test Pilot", "Val", "Dune", "Heat", "Jaws", "Up":
         (tmp_path / f"{title}.srt").write_text(SRT, encoding="utf-8")
-    with open_dataset(tmp_path, "utf-8", 1) as dataset:
+    with open_dataset(tmp_path, Choices(), True) as dataset:
         assert [file.part for file in dataset.files] == ["all"] * 7
 
 
@@ -216,8 +218,8 @@ def test_folders_name_the_parts_before_titles_do(tmp_path, names):
     for name in names:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(SRT, encoding="utf-8")
-    with open_dataset(tmp_path, "utf-8", 1) as dataset:
-        parts = {file.label: file.part for file in dataset.files}
+    with open_dataset(tmp_path, Choices(), True) as dataset:
+        parts = {file.reading.name: file.part for file in dataset.files}
     assert [parts[f"{tmp_path}/{name}"] for name in names] == ["train", "valid", "test"]
 
 

@@ -85,7 +85,7 @@ def test_resuming_reads_nothing_again_and_gives_the_same_weights(
         train(pair_file, tmp_path / "cut", kl_annealing=1.0, checkpoint_seconds=0)
     with pytest.raises(UserError, match="same train command finishes it"):
         dialogue.load(tmp_path / "cut")
-    monkeypatch.delattr(trainer, "scan_dataset")
+    monkeypatch.delattr(trainer, "read_corpus")
     for _ in "resumes", "finds it finished":
         train(pair_file, tmp_path / "cut", kl_annealing=1.0)
     whole, cut = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "cut"))

@@ -5,11 +5,14 @@ import gzip
 import io
 import json
 import shutil
+from itertools import pairwise
 
 from vqcore import dialogue, sentences
 from vqcore.text.choices import Choices
-from vqcore.text.conversations import open_dataset
-from vqcore.text.corpus import read_parts
+from vqcore.text.corpus.dataset import open_dataset
+from vqcore.text.corpus.sentences import read_sentences as read_by_part
+from vqcore.text.corpus.turns import turns_of
+from vqcore.text.formats.records import ROOT
 
 TEXTS = ["Oh no, the café is shut.", 'She said "wait"; we did.', "Nobody came.", "Is it far?"]
 REPLIES = ["Then we go home.", "Why did she?", "Not one, you say?", "Not very."]
@@ -58,22 +61,31 @@ def every_packing(root, name, content):
         yield shutil.make_archive(str(root / "archive"), kind, root / "folder")
 
 
+def read_parts(data, **choices):
+    return read_by_part(data, Choices(**choices))[0]
+
+
 def read_sentences(data, **choices):
-    lines = read_parts(data, "utf-8", Choices(**choices))["all"]
+    (lines,) = read_parts(data, **choices).values()
     return [" ".join(line.split()) for line in lines]
 
 
 def read_conversations(data, limit=8, **choices):
-    conversations = []
-    with open_dataset(data, "utf-8", limit, Choices(**choices)) as dataset:
+    """The runs of turns in which each answers the one before."""
+    runs = []
+    with open_dataset(data, Choices(max_unpacked_mib=limit, **choices), for_pairs=True) as dataset:
         for file in dataset.files:
-            conversations.append([])
-            for turn in file.sentences():
-                if turn is None:
-                    conversations.append([])
-                else:
-                    conversations[-1].append(" ".join(turn.split()))
-    return list(filter(None, conversations))
+            last = None
+            for turn in turns_of(file.records(), file.reading):
+                if turn.conversation != last or turn.parent == ROOT:
+                    runs.append([])
+                runs[-1].append(" ".join(turn.text.split()))
+                last = turn.conversation
+    return runs
+
+
+def read_pairs(data, **choices):
+    return [list(pair) for run in read_conversations(data, **choices) for pair in pairwise(run)]
 
 
 def sentence_report(data, **options):

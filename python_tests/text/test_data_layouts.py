@@ -17,7 +17,8 @@ from data_files import (
 
 from vqcore import dialogue, sentences
 from vqcore.errors import UserError
-from vqcore.text.corpus import load_corpus
+from vqcore.text.choices import Choices
+from vqcore.text.corpus.sentences import load_corpus
 
 both_models = pytest.mark.parametrize("report_of", [sentence_report, dialogue_report])
 
@@ -57,8 +58,8 @@ def test_a_hub_folder_keeps_the_parts_that_it_has(tmp_path, report_of, given, si
 
 
 def test_the_missing_part_comes_out_of_train_and_loses_nothing(tmp_path):
-    options = {"encoding": "utf-8", "text": "raw", "max_length": 9, "max_sentences": 0, "seed": 0}
-    parts = load_corpus(hub_folder(tmp_path, test=7), **options).parts
+    options = {"text": "raw", "max_length": 9, "max_sentences": 0, "seed": 0}
+    parts = load_corpus(hub_folder(tmp_path, test=7), Choices(), **options).parts
     assert all("test" in line for line in parts["test"])
     assert len({line for line in parts["train"] + parts["valid"] if "tram" in line}) == 100
 

@@ -21,8 +21,10 @@ from data_files import (
 )
 
 from vqcore.errors import UserError
-from vqcore.text import json_records
-from vqcore.text.conversations import open_dataset
+from vqcore.text.choices import Choices
+from vqcore.text.corpus.dataset import open_dataset
+from vqcore.text.corpus.turns import turns_of
+from vqcore.text.sources import files
 
 CHATS = [PAIRS[0] + PAIRS[1], PAIRS[2] + PAIRS[3]]
 RECORDS = [{"id": 1, "Question": prompt, "Answer": reply} for prompt, reply in PAIRS]
@@ -155,18 +157,21 @@ def test_options_settle_what_would_otherwise_stop(tmp_path, rows, choices, expec
             read_conversations(path)
 
 
-def test_two_columns_that_could_be_the_prompt_are_never_passed_in_silence(tmp_path, caplog):
-    rows = [("context", "question", "answer"), *(("Long ago.", *pair) for pair in PAIRS)]
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "json", "jsonl", "parquet"])
+def test_two_columns_that_could_be_the_prompt_stop_it(tmp_path, suffix):
+    records = [{"context": "Long ago.", "question": p, "answer": r} for p, r in PAIRS]
+    path = write(tmp_path, {f"a.{suffix}": as_format(suffix, records)})
     with pytest.raises(UserError, match=r"'context', 'question', 'answer'.*prompt_column"):
-        read_conversations(write(tmp_path, {"a.csv": table(rows)}))
-    path = write(tmp_path, {"a.tsv": table([*rows, *rows[1:]], "\t")})
-    assert dialogue_report(path)["files"][0]["columns"] == ["question", "answer"]
-    assert "took 'question' and 'answer', not 'context'" in caplog.text
+        read_conversations(path)
+    assert read_conversations(path, prompt_column="question") == PAIRS
 
 
-def test_a_first_row_that_may_be_a_header_is_pointed_out(tmp_path, caplog):
+def test_a_first_row_that_may_be_a_header_stops_it(tmp_path):
     path = write(tmp_path, {"a.tsv": table([("left", "right"), *numbered_pairs(30)], "\t")})
-    assert dialogue_report(path)["kept"] == 31 and "if it is a header" in caplog.text
+    with pytest.raises(UserError, match=r"'left', 'right' may be a header.*header=False"):
+        dialogue_report(path)
+    assert dialogue_report(path, header=False)["kept"] == 31
+    assert dialogue_report(path, header=True, prompt_column=1, reply_column=2)["kept"] == 30
     assert dialogue_report(path, prompt_column="left", reply_column="right")["kept"] == 30
 
 
@@ -199,7 +204,7 @@ def test_the_replies_are_part_of_what_identifies_parallel_files(tmp_path):
     digests = set()
     for reply in "Yes.", "No.":
         write(tmp_path, {"a.source": "Well?", "a.target": reply})
-        with open_dataset(tmp_path, "utf-8", 1) as dataset:
+        with open_dataset(tmp_path, Choices(), for_pairs=True) as dataset:
             digests.add(dataset.sha256)
     assert len(digests) == 2
     write(tmp_path, {"b.source": "Well?"})
@@ -253,7 +258,7 @@ def test_files_without_words_are_skipped_and_named(tmp_path, caplog):
     report = dialogue_report(archive, turn_separator="__eou__")
     assert (report["kept"], report["dropped"]) == (40, {})
     assert report["skipped"] == [f"{archive}/{name}" for name in labels]
-    assert "acts.txt has no words" in caplog.text
+    assert "acts.txt" in caplog.text
     assert read_conversations(folder / "acts.txt") == [["2 1 3 2 1"] * 40]  # they may be word ids
 
 
@@ -286,14 +291,15 @@ def as_format(suffix, records):
 
 @pytest.mark.parametrize("suffix", ["csv", "tsv", "json", "jsonl", "parquet"])
 def test_records_are_read_in_memory_that_does_not_grow(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(json_records, "_READ_AHEAD", 1024)
+    monkeypatch.setattr(files, "_CHUNK_BYTES", 1024)
     peaks = []
     for count in 600, 600, 3000:  # the first warms the caches
         records = [{"prompt": "Well?\nGo on." * 9, "reply": "Yes."}] * count
         path = write(tmp_path, {f"a.{suffix}": as_format(suffix, records)})
-        with open_dataset(path, "utf-8", 8) as dataset:
+        with open_dataset(path, Choices(), for_pairs=True) as dataset:
             tracemalloc.start()
-            assert sum(turn is None for turn in dataset.files[0].sentences()) == count
+            (file,) = dataset.files
+            assert sum(1 for _ in turns_of(file.records(), file.reading)) == 2 * count
             peaks.append(tracemalloc.get_traced_memory()[1])
             tracemalloc.stop()
     assert peaks[2] - peaks[1] < 20 * 2400  # a further row has over 100 characters

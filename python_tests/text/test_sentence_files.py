@@ -19,7 +19,8 @@ from data_files import (
 )
 
 from vqcore.errors import UserError
-from vqcore.text import json_records, prose
+from vqcore.text.corpus import prose
+from vqcore.text.sources import files
 
 ROWS = [(117 + number, text, "pos") for number, text in enumerate(TEXTS)]
 HEADER = ("id", "text", "label")
@@ -56,6 +57,7 @@ FILES = {
     "records.parquet": RECORDS,
     "film.xml": "<document>" + "".join(f"<s>- {text}</s>" for text in TEXTS) + "</document>",
 }
+NOT_TOLD_BY_CONTENT = ("film.xml", "records.parquet", "quoted.csv")
 STORY = [*TEXTS, "Dr. Ames paid $3.50 for a well-known map of the U.S. in May.", *REPLIES]
 
 
@@ -81,7 +83,7 @@ def test_opus_gives_the_sentences_that_dialogue_reads_and_one_upload_of_a_film(t
 
 @pytest.mark.parametrize("read_ahead", [1, 7, 50])
 def test_json_may_be_cut_anywhere_as_it_is_read(tmp_path, monkeypatch, read_ahead):
-    monkeypatch.setattr(json_records, "_READ_AHEAD", read_ahead)
+    monkeypatch.setattr(files, "_CHUNK_BYTES", read_ahead)
     records = [{**record, "score": float("nan"), "ok": True} for record in RECORDS]
     assert read_sentences(write(tmp_path, {"a.json": json.dumps(records, indent=1)})) == TEXTS
 
@@ -140,13 +142,13 @@ def test_an_unclear_table_stops_with_its_columns_and_the_option(tmp_path, name, 
         ("a.txt", "One.\n", {"split_sentences": "no"}, "must be of type bool"),
         ("a.csv", 'id,text\n1,Fine.\n2,"Never closed\n3,Lost.\n', {}, "line 3: not valid CSV"),
         ("a.csv", "id,text\n1,Oh no, a comma.\n", {}, "line 2: found 3 column.*in quotes"),
-        ("a.csv", "id,text\n1,\n", {}, "no lines of text in 'text'"),
+        ("a.csv", "id,text\n1,\n", {}, "expected text in 'text'"),
         ("a.csv", "id,text\n1,café".encode("cp1252"), {}, "needs encoding"),
         ("a.json", '["Hi."]'.encode("utf-16-le"), {}, "needs encoding"),
         ("a.json", '[\n{"text": "a"},\n{"text" "b"}]', {}, "line 3: not valid JSON"),
         ("a.json", '[{"text": "a"}', {}, "not valid JSON"),
         ("a.json", "[" * 100_000, {}, "not valid JSON"),
-        ("a.json", '["a"]\n["b"]', {}, "should be named .jsonl"),
+        ("a.json", '["a"]\n["b"]', {}, "give format='jsonl'"),
         ("a.parquet", "version https://git-lfs", {}, "cannot read .* as Parquet"),
     ],
     ids=range(13),
@@ -157,19 +159,22 @@ def test_a_mistake_is_named(tmp_path, name, content, choices, cause):
 
 
 @pytest.mark.parametrize("layout", ["wrapped", "narrow", "a paragraph a line", "cells"])
-def test_prose_is_split_when_asked_and_otherwise_warned_of(tmp_path, caplog, layout):
+def test_prose_is_split_when_asked_and_otherwise_stops_it(tmp_path, layout):
     paragraphs = ["Chapter One", " ".join(STORY * 2), " ".join(STORY)]
-    files = {
+    layouts = {
         "wrapped": {"a.txt": "\n\n".join(textwrap.fill(text, 70) for text in paragraphs)},
         "narrow": {"a.txt": "\n".join(textwrap.fill(text, 48) for text in paragraphs)},
         "a paragraph a line": {"a.txt": "\n".join(paragraphs)},
         "cells": {"a.csv": table([("text",), *zip(paragraphs)])},
     }
-    path = write(tmp_path, files[layout])
+    path = write(tmp_path, layouts[layout])
     assert read_sentences(path, split_sentences=True) == ["Chapter One", *STORY * 3]
-    assert not caplog.text
-    read_sentences(path)
-    assert "split_sentences" in caplog.text
+    with pytest.raises(UserError, match=r"split_sentences=True to split.*split_sentences=False"):
+        read_sentences(path)
+    assert read_sentences(path, split_sentences=False)[0] == "Chapter One"
+    if layout != "cells":
+        with pytest.raises(UserError, match="split_sentences=True"):
+            read_conversations(path)
 
 
 def test_prose_without_blank_lines_is_handed_on_in_pieces(monkeypatch):
@@ -186,10 +191,10 @@ def test_a_sentence_a_line_gets_no_warning(tmp_path, caplog, lines):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("name", ["labelled.tsv", "records.jsonl"])
-def test_a_table_named_as_text_gets_a_warning(tmp_path, caplog, name):
-    read_sentences(write(tmp_path, {"a.txt": FILES[name]}))
-    assert f"name it .{name.partition('.')[2]}" in caplog.text
+@pytest.mark.parametrize("name", [name for name in FILES if name not in NOT_TOLD_BY_CONTENT])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_table_named_as_text_is_read_as_what_it_is(tmp_path, name, encoding):
+    assert read_sentences(write(tmp_path, {"a.txt": FILES[name].encode(encoding)})) == TEXTS
 
 
 def test_every_row_is_kept_or_counted(tmp_path):
@@ -206,3 +211,14 @@ def test_a_pipe_is_read_once():
     os.close(entry)
     assert read_sentences(f"/dev/fd/{output}") == TEXTS
     os.close(output)
+
+
+def test_a_book_is_noticed_among_many_plain_lines(tmp_path):
+    write(tmp_path, {"book.txt": f"{' '.join(STORY)}\n" * 3, "lines.txt": "Go on.\n" * 99})
+    with pytest.raises(UserError, match=r"book\.txt looks like paragraphs"):
+        read_sentences(tmp_path)
+
+
+def test_a_column_may_be_chosen_in_a_folder_that_also_has_plain_text(tmp_path):
+    write(tmp_path, {"a.txt": "\n".join(TEXTS), "b.csv": table([("n", "en"), *enumerate(REPLIES)])})
+    assert read_sentences(tmp_path, text_column="en") == TEXTS + REPLIES

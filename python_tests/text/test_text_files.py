@@ -6,19 +6,20 @@ import sys
 import types
 
 import pytest
+from data_files import read_parts
 
 from vqcore.errors import UserError
-from vqcore.text import corpus, files
-from vqcore.text.corpus import load_corpus, read_parts
-from vqcore.text.files import decode_lines
+from vqcore.text.choices import Choices
+from vqcore.text.corpus.sentences import load_corpus
+from vqcore.text.sources.decoding import decode_lines
 
 LINES = ["Zoë sells café au lait.", "Nobody buys it, sadly.", "She isn't worried."]
 CLEAN = "\n".join(LINES) + "\n"
 
 
-def load(data, **options):
-    defaults = {"encoding": "utf-8", "text": "auto", "max_length": 20, "max_sentences": 0}
-    return load_corpus(data, **{**defaults, "seed": 0, **options})
+def load(data, encoding="utf-8", **options):
+    defaults = {"text": "auto", "max_length": 20, "max_sentences": 0, "seed": 0}
+    return load_corpus(data, Choices(encoding=encoding), **defaults | options)
 
 
 def write(folder, contents):
@@ -40,7 +41,9 @@ def numbered(folder, count):
         ("a.txt", CLEAN.replace("\n", "\r").encode(), "utf-8"),
         ("a.txt", CLEAN.replace("\n", "\n\n \t\n").encode(), "utf-8"),
         ("a.txt", CLEAN.rstrip().encode(), "utf-8"),
-        ("a.txt", CLEAN.encode("utf-16"), "utf-16"),
+        ("a.txt", CLEAN.encode("utf-16"), "utf-8"),
+        ("a.txt", CLEAN.encode("utf-8-sig"), "cp1252"),
+        ("a.txt", CLEAN.encode("utf-32"), "utf-32"),
         ("a.txt", CLEAN.encode("cp1252"), "cp1252"),
         ("A.TXT", CLEAN.encode(), "utf-8"),
         ("A.TXT.GZ", gzip.compress(CLEAN.encode(), mtime=0), "utf-8"),
@@ -51,8 +54,8 @@ def numbered(folder, count):
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content)
-    assert read_parts(tmp_path / name, encoding) == {"all": LINES}
-    assert read_parts(tmp_path, encoding) == {"all": LINES}
+    assert read_parts(tmp_path / name, encoding=encoding) == {"train": LINES}
+    assert read_parts(tmp_path, encoding=encoding) == {"train": LINES}
 
 
 def test_only_line_ends_end_a_line():
@@ -66,7 +69,7 @@ def test_an_archive_reads_like_its_folder(tmp_path, kind):
     folder = write(tmp_path / "corpus", contents)
     archive = shutil.make_archive(str(tmp_path / "packed"), kind, folder)
     expected = {"train": ["a", "b"], "valid": ["c"], "test": ["d"]}
-    assert read_parts(archive, "utf-8") == read_parts(folder, "utf-8") == expected
+    assert read_parts(archive) == read_parts(folder) == expected
 
 
 def test_parts_may_be_folders(tmp_path):
@@ -77,14 +80,8 @@ def test_parts_may_be_folders(tmp_path):
 def test_other_files_are_skipped_with_a_count(tmp_path, caplog):
     others = ["README.txt", "photo.png", ".DS_Store", "__MACOSX/a.txt"]
     write(tmp_path, {"b/c.txt": "two", "a.txt": "one", **dict.fromkeys(others, "no")})
-    assert read_parts(tmp_path, "utf-8") == {"all": ["one", "two"]}
+    assert read_parts(tmp_path) == {"train": ["one", "two"]}
     assert "skipped 2 other file(s)" in caplog.text
-
-
-def test_an_incomplete_split_is_pooled_and_says_so(tmp_path, caplog):
-    write(tmp_path, {"train.txt": "b", "test.txt": "a"})
-    assert read_parts(tmp_path, "utf-8") == {"all": ["a", "b"]}
-    assert "pooled" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -96,7 +93,7 @@ def test_an_incomplete_split_is_pooled_and_says_so(tmp_path, caplog):
         ("a.txt", bytes(range(256)), "binary"),
         ("a.txt", b"a\0b\n" * 9, "binary"),
         ("a.txt", CLEAN.encode("cp1252"), r"a\.txt is not utf-8 .* needs encoding"),
-        ("a.txt", CLEAN.encode("utf-16"), "needs encoding"),
+        ("a.txt", CLEAN.encode("utf-16-le"), "needs encoding"),
         ("a.zip", b"text", "cannot read"),
         ("a.tar.gz", b"text", "cannot read"),
         ("a.txt.xz", b"not packed at all", "cannot read"),
@@ -123,12 +120,10 @@ def test_missing_text_and_unknown_encodings_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["zip", "gztar"])
-def test_the_size_limit_counts_all_the_unpacked_text(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(corpus, "MAX_TEXT_BYTES", 5000)
-    monkeypatch.setattr(files, "MAX_TEXT_BYTES", 5000)
-    folder = write(tmp_path / "corpus", dict.fromkeys(["a.txt", "b.txt"], "word\n" * 600))
-    with pytest.raises(UserError, match="past the limit"):
-        load(shutil.make_archive(str(tmp_path / "packed"), kind, folder))
+def test_the_size_limit_counts_all_the_unpacked_text(tmp_path, kind):
+    folder = write(tmp_path / "corpus", dict.fromkeys(["a.txt", "b.txt"], "word\n" * 120_000))
+    with pytest.raises(UserError, match="past the limit of 1 MiB"):
+        read_parts(shutil.make_archive(str(tmp_path / "packed"), kind, folder), max_unpacked_mib=1)
 
 
 def test_the_split_is_seeded_and_loses_nothing(tmp_path):
@@ -149,8 +144,8 @@ def test_a_subset_leaves_the_held_out_parts_alone(tmp_path):
 def test_long_lines_are_left_out_and_counted(tmp_path, caplog):
     write(tmp_path, {"a.txt": "a b c\n" * 5 + "a b c d\n" * 2})
     loaded = load(tmp_path, max_length=3)
-    assert loaded.too_long == 2 and sum(map(len, loaded.parts.values())) == 5
-    assert "2 of 7 lines are over the limit of 3 tokens" in caplog.text
+    assert loaded.dropped["too_long"] == 2 and sum(map(len, loaded.parts.values())) == 5
+    assert "left out 2 sentence(s) over the length limit" in caplog.text
 
 
 def test_raw_text_is_noticed_unless_the_user_says_otherwise(tmp_path):

@@ -64,7 +64,7 @@ def test_a_seed_that_is_no_integer():
 
 @pytest.mark.parametrize("package", ["sentences", "dialogue", "text", "training", "reproduce"])
 def test_no_message_spells_out_a_flag(package):
-    sources = list((Path(vqcore.__file__).parent / package).glob("*.py"))
+    sources = list((Path(vqcore.__file__).parent / package).rglob("*.py"))
     assert sources
     for source in sources:
         flags = set(re.findall("--[a-z][a-z-]*", source.read_text(encoding="utf-8")))

@@ -14,7 +14,7 @@ from vqcore.cli.presets import reading_flags, train_command, with_flags
 from vqcore.dialogue.decoding import Decoding
 from vqcore.dialogue.run import KIND
 from vqcore.errors import UserError
-from vqcore.text.files import decode_lines
+from vqcore.text.sources.decoding import decode_lines
 
 _DATA_HELP = "demo, or a file, folder or archive: subtitles, conversations or pairs."
 

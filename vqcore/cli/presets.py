@@ -10,14 +10,12 @@ from typing import Annotated, Any
 import typer
 
 from vqcore.cli.options import (
+    READING_FLAGS,
     CheckpointSeconds,
     Device,
     DryRun,
-    Encoding,
     Out,
     Precision,
-    SplitSentences,
-    TextColumn,
     check_json_has_dry_run,
 )
 from vqcore.cli.output import Json, print_report
@@ -27,28 +25,8 @@ Command = Callable[..., None]
 Flags = dict[str, Any]  # an annotation for each keyword
 
 
-def _flag(kind: type, summary: str) -> Any:
-    return Annotated[kind | None, typer.Option(help=summary)]
-
-
-_READING_FLAGS: Flags = {
-    "encoding": Encoding,
-    "max_unpacked_mib": _flag(int, "Refuse archives and compressed files that unpack to more."),
-    "text_column": TextColumn,
-    "prompt_column": _flag(str, "A table's column of prompts."),
-    "reply_column": _flag(str, "A table's column of replies."),
-    "conversation_column": _flag(
-        str, "A table's column of message lists, or the one that names a row's conversation."
-    ),
-    "turn_separator": _flag(
-        str, "The mark between the turns of a conversation a line, such as __eou__ or tab."
-    ),
-    "split_sentences": SplitSentences,
-}
-
-
 def reading_flags(names: Iterable[str]) -> Flags:
-    return {name: _READING_FLAGS[name] for name in names}
+    return {name: READING_FLAGS[name] for name in names}
 
 
 def preset_flags(presets: Mapping[str, Any]) -> Flags:

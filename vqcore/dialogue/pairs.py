@@ -1,6 +1,5 @@
 """Prompt and reply pairs, and batches of them, in memory that does not grow with their number."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+from vqcore.text.corpus.pairs import Shuffle
 
 # A reply's ids follow its prompt's. Lengths count <eos>.
 PAIR = np.dtype([("start", "<i8"), ("prompt_length", "<i4"), ("reply_length", "<i4")])
@@ -65,19 +66,6 @@ class Pairs:
     def _padded(self, starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         steps = np.minimum(np.arange(lengths.max()), lengths[:, None] - 1)
         return self.ids[starts[:, None] + steps], lengths
-
-
-class Shuffle:
-    """A random order of range(size) that takes no memory: i -> (stride * i + offset) % size."""
-
-    def __init__(self, size: int, rng: np.random.Generator) -> None:
-        self._size, self._offset = size, int(rng.integers(size))
-        self._stride = int(rng.integers(size // 8, size - size // 8))
-        while math.gcd(self._stride, size) != 1:
-            self._stride += 1
-
-    def __call__(self, places: np.ndarray) -> np.ndarray:
-        return (self._stride * (places.astype(np.int64) % self._size) + self._offset) % self._size
 
 
 class Epoch(Sequence):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vqcore.errors import UserError, naming_file, option
-from vqcore.text.files import read_file_lines
+from vqcore.text.sources.files import read_file_lines
 
 RATED_DECODERS = ("lv", "sample")
 RATED_PROMPTS, RATED_REPLIES = 50, 5

@@ -3,8 +3,7 @@
 import logging
 import secrets
 from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 
 from vqcore.dialogue import ratings
-from vqcore.dialogue.corpus import HELD_OUT_FILES, encode_pairs, read_held_out
+from vqcore.dialogue.corpus import HELD_OUT_FILES, encode_pairs
 from vqcore.dialogue.decoding import Decoding, generate
 from vqcore.dialogue.evaluation import Evaluator
 from vqcore.dialogue.model import Models
@@ -21,9 +20,10 @@ from vqcore.errors import UserError, option
 from vqcore.ops.arguments import any_integer_argument
 from vqcore.text.batching import Sequences
 from vqcore.text.choices import Choices
-from vqcore.text.conversations import MAX_UNPACKED_MIB, Dataset, open_dataset
-from vqcore.text.readers import Data, label_of
-from vqcore.text.splits import missing_part
+from vqcore.text.corpus.dataset import open_dataset
+from vqcore.text.corpus.pairs import lines_to_evaluate
+from vqcore.text.corpus.scan import scan_dataset
+from vqcore.text.sources.lists import Data
 from vqcore.text.tokenizer import split_tokenized
 from vqcore.text.utterances import detokenize, split_utterance
 from vqcore.training.job import Kind
@@ -32,24 +32,13 @@ from vqcore.training.settings import check_choice
 
 log = logging.getLogger(__name__)
 
-_READING = ("encoding", "max_unpacked_mib", *(item.name for item in fields(Choices)))
-KIND = Kind("dialogue", PRESETS, "demo", _READING)
+KIND = Kind("dialogue", PRESETS, "demo", tuple(item.name for item in fields(Choices)))
 _MAX_SAMPLES = 10_000
 
 
 def load(path: str | Path, *, device: str = "auto", progress: bool = False) -> "DialogueRun":
     """Open a finished run folder. With `progress`, long calls show a bar on standard error."""
     return DialogueRun(path, device, progress)
-
-
-def open_data(data: Data, reading: dict[str, Any]) -> AbstractContextManager[Dataset]:
-    return open_dataset(data, *_split_reading(**reading))
-
-
-def _split_reading(
-    encoding: str = "utf-8", max_unpacked_mib: int = MAX_UNPACKED_MIB, **choices: Any
-) -> tuple[str, int, Choices]:
-    return encoding, max_unpacked_mib, Choices(**choices)
 
 
 class DialogueRun(TrainedRun):
@@ -170,17 +159,14 @@ class DialogueRun(TrainedRun):
         check_choice("split", split, tuple(HELD_OUT_FILES))
         rng = np.random.default_rng(seed)
         if data is None:
-            _split_reading(**reading)[-1].refuse(f"goes with {option('data')}")
+            Choices(**reading).refuse(f"goes with {option('data')}")
             lines = self._lines(HELD_OUT_FILES[split])
         else:
-            with open_data(data, reading) as dataset:
-                files = [file for file in dataset.files if file.part in (split, "all")]
-                if not files:
-                    raise missing_part(label_of(data), split)
-                dataset = replace(dataset, files=files)
-                lines = read_held_out(dataset, self._settings, rng, self._progress)
-            if not lines:
-                raise UserError(f"{label_of(data)} has no pair of sentences to evaluate")
+            limit, deduplicate = self._settings.max_length, self._settings.deduplicate
+            with open_dataset(data, Choices(**reading), for_pairs=True) as dataset:
+                dataset.narrow_to(split)
+                with scan_dataset(dataset, limit, deduplicate, self._progress) as scan:
+                    lines = lines_to_evaluate(scan, split, rng)
         return [lines[index] for index in rng.permutation(len(lines))]
 
     def _sides(self, lines: list[str]) -> tuple[list[list[int]], list[list[int]]]:

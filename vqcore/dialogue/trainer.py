@@ -16,15 +16,16 @@ from vqcore.dialogue.corpus import (
     encode_pairs,
     is_stored,
     open_training_pairs,
+    read_corpus,
 )
 from vqcore.dialogue.model import Models
-from vqcore.dialogue.run import KIND, DialogueRun, load, open_data
-from vqcore.dialogue.scan import scan_dataset
+from vqcore.dialogue.run import KIND, DialogueRun, load
 from vqcore.dialogue.settings import Settings
 from vqcore.dialogue.stages import Workspace, build_stages
-from vqcore.text.conversations import Dataset
-from vqcore.text.readers import Data, label_of
+from vqcore.text.choices import Choices
+from vqcore.text.corpus.dataset import open_dataset
 from vqcore.text.report import Report, report_lines
+from vqcore.text.sources.lists import Data
 from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.folder import CONFIG, RunConfig, RunFolder
 from vqcore.training.job import CHECKPOINT_SECONDS, Job, plan_job
@@ -72,15 +73,13 @@ def train(
         KIND, data, folder, preset, options, device, precision, checkpoint_seconds, progress
     )
     if dry_run or folder is None:
-        with ExitStack() as opened:
-            return _read(job, opened.enter_context(open_data(data, job.reading)), opened).report()
+        with (
+            open_dataset(data, Choices(**job.reading), for_pairs=True) as dataset,
+            read_corpus(dataset, job.settings, job.progress) as corpus,
+        ):
+            return corpus.report()
     train_once(folder, job, partial(_claim_and_store, folder, job), partial(_fit, folder, job))
     return load(folder.path, device=device)
-
-
-def _read(job: Job, dataset: Dataset, opened: ExitStack) -> Corpus:
-    scan = opened.enter_context(scan_dataset(dataset, job.settings, job.progress))
-    return Corpus(scan, job.settings, label_of(job.data))
 
 
 def _claim_and_store(folder: RunFolder, job: Job, claimed: ExitStack) -> None:
@@ -88,7 +87,9 @@ def _claim_and_store(folder: RunFolder, job: Job, claimed: ExitStack) -> None:
     stored = job.stored
     with ExitStack() as opened:
         with job.reading_text():
-            dataset = opened.enter_context(open_data(job.data, job.reading))
+            dataset = opened.enter_context(
+                open_dataset(job.data, Choices(**job.reading), for_pairs=True)
+            )
             # Parsing may take hours, so the same bytes are trusted, unless another reader had them.
             if (
                 stored
@@ -97,7 +98,7 @@ def _claim_and_store(folder: RunFolder, job: Job, claimed: ExitStack) -> None:
             ):
                 claimed.enter_context(folder.claim(stored))
                 return
-            corpus = _read(job, dataset, opened)
+            corpus = opened.enter_context(read_corpus(dataset, job.settings, job.progress))
         config = job.config({"sha256": dataset.sha256, **corpus.facts}, corpus.text_files)
         if stored and not _has_same_pairs(folder, stored, config, corpus):
             raise folder.refusal([folder.other_data])

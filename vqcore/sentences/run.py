@@ -16,17 +16,18 @@ from vqcore.sentences.model import INFERENCE_BATCH, SentenceVQVAE
 from vqcore.sentences.presets import PRESETS
 from vqcore.sentences.settings import Settings
 from vqcore.text.batching import Sequences
-from vqcore.text.choices import Choices
-from vqcore.text.corpus import read_parts, report_too_long, within_limit
-from vqcore.text.readers import Data, label_of
-from vqcore.text.splits import missing_part
+from vqcore.text.choices import SENTENCE_CHOICES, Choices
+from vqcore.text.corpus.parts import part_to_evaluate
+from vqcore.text.corpus.sentences import read_sentences, within_limit
+from vqcore.text.report import log_dropped
+from vqcore.text.sources.lists import Data
 from vqcore.text.tokenizer import looks_tokenized, split_raw, split_to_match, split_tokenized
 from vqcore.training.job import Kind
 from vqcore.training.precision import evaluating
 from vqcore.training.runs import TrainedRun
 from vqcore.training.settings import check_choice
 
-KIND = Kind("sentences", PRESETS, "ptb", ("encoding", "text_column", "split_sentences"))
+KIND = Kind("sentences", PRESETS, "ptb", SENTENCE_CHOICES)
 HELD_OUT_FILES = {"valid": "valid.txt", "test": "test.txt"}
 
 
@@ -109,28 +110,28 @@ class SentenceRun(TrainedRun):
         if not 0 <= any_integer_argument(samples, "samples") <= MAX_SAMPLES:
             raise UserError(f"{option('samples')} must be from 0 to {MAX_SAMPLES}, got {samples}")
         check_choice("split", split, ("test", "valid"))
-        reading = KIND.reading_options(reading)
-        encoding, choices = reading.pop("encoding", "utf-8"), Choices(**reading)
+        choices = Choices(**KIND.reading_options(reading))
         if data is None:
             choices.refuse(f"goes with {option('data')}")
             lines = self._lines(HELD_OUT_FILES[split])
         else:
-            lines = self._read(data, split, encoding, choices)
+            lines = self._read(data, split, choices)
         texts = [line.split() for line in lines]
         ids = Sequences.from_lists(map(self._vocabulary.encode, texts))
         figures = evaluate(self._model, ids, self._progress, samples)
         return figures | codec_figures(self._model, self._vocabulary, texts, self._progress)
 
-    def _read(self, data: Data, split: str, encoding: str, choices: Choices) -> list[str]:
-        parts = read_parts(data, encoding, choices)
-        if (lines := parts.get("all", parts.get(split))) is None:
-            raise missing_part(label_of(data), split)
+    def _read(self, data: Data, split: str, choices: Choices) -> list[str]:
+        parts, dataset = read_sentences(data, choices)
+        lines = parts[part_to_evaluate(parts, split, dataset.label)]
         as_is = self._tokenized and looks_tokenized(lines)
         limit = self._settings.max_length
-        kept = within_limit(lines, split_tokenized if as_is else self._split, limit)
+        kept = within_limit(
+            lines, split_tokenized if as_is else self._split, limit, dataset.dropped
+        )
         if not kept:
-            raise UserError(f"{label_of(data)} has no sentence of up to {limit} tokens to evaluate")
-        report_too_long(len(lines) - len(kept), len(lines), limit, "left out")
+            raise UserError(f"{dataset.label} has no sentence of up to {limit} tokens to evaluate")
+        log_dropped(dataset.dropped)
         return kept
 
     def _checked(self, codes: Sequence[int], number: int) -> list[int]:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, overload
 
@@ -18,10 +17,10 @@ from vqcore.sentences.stages import Workspace, build_stages
 from vqcore.sentences.word_encoder import WordEncoder
 from vqcore.text.batching import Sequences
 from vqcore.text.choices import Choices
-from vqcore.text.corpus import Corpus, load_corpus
-from vqcore.text.readers import Data
-from vqcore.text.report import Report, example_places, make_report, report_lines
-from vqcore.text.vocabulary import UNK, Vocabulary
+from vqcore.text.corpus.sentences import Corpus, load_corpus
+from vqcore.text.report import Report, report_lines
+from vqcore.text.sources.lists import Data
+from vqcore.text.vocabulary import Vocabulary
 from vqcore.training.folder import RunFolder
 from vqcore.training.job import CHECKPOINT_SECONDS, Job, plan_job
 from vqcore.training.loop import Record, Trainer
@@ -66,7 +65,7 @@ def train(
         corpus, vocabulary = _read(job)
         if shortage := _shortage_of_vectors(corpus, job.settings):
             log.warning("training would stop: %s", shortage)
-        return _report(corpus, vocabulary)
+        return corpus.report(vocabulary)
     train_in(folder, job, fit)
     return load(folder.path, device=device)
 
@@ -97,41 +96,17 @@ def train_in(folder: RunFolder, job: Job, fit: Callable[[Workspace, Trainer], No
 
 
 def _read(job: Job) -> tuple[Corpus, Vocabulary]:
-    settings, reading = job.settings, dict(job.reading)
+    settings = job.settings
     corpus = load_corpus(
         job.data,
-        encoding=reading.pop("encoding", "utf-8"),
+        Choices(**job.reading),
         text=settings.text,
         max_length=settings.max_length,
         max_sentences=settings.max_sentences,
         seed=settings.seed,
-        choices=Choices(**reading),
     )
     words = map(str.split, corpus.parts["train"])
     return corpus, Vocabulary.build(words, settings.vocabulary_size, settings.min_count)
-
-
-def _report(corpus: Corpus, vocabulary: Vocabulary) -> Report:
-    tokens = unknown = 0
-    for sentence in chain.from_iterable(corpus.parts.values()):
-        ids = vocabulary.encode(sentence.split())
-        tokens, unknown = tokens + len(ids) - 1, unknown + ids.count(UNK)
-    training = corpus.parts["train"]
-    examples = [
-        " ".join(vocabulary.decode(vocabulary.encode(training[place].split())))
-        for place in example_places(len(training))
-    ]
-    sizes = {name: len(part) for name, part in corpus.parts.items()}
-    return make_report(
-        corpus.files,
-        corpus.skipped,
-        sizes,
-        corpus.split_rule,
-        corpus.dropped,
-        len(vocabulary),
-        unknown / tokens,
-        examples,
-    )
 
 
 def _shortage_of_vectors(corpus: Corpus, settings: Settings) -> str | None:
@@ -151,13 +126,13 @@ def _facts(corpus: Corpus) -> dict[str, Any]:
         "tokenized": corpus.tokenized,
         "split": corpus.split_rule,
         "sentences": {name: len(part) for name, part in corpus.parts.items()},
-        "too_long": corpus.too_long,
+        "too_long": corpus.dropped["too_long"],
     }
 
 
 def _start(job: Job, corpus: Corpus, vocabulary: Vocabulary) -> Workspace:
     settings, options = job.settings, job.options
-    for line in report_lines(_report(corpus, vocabulary)):
+    for line in report_lines(corpus.report(vocabulary)):
         job.progress.say(line)
     sizes = {name: len(part) for name, part in corpus.parts.items()}
     job.announce(sizes, f"{'tokenized' if corpus.tokenized else 'raw'} sentences", len(vocabulary))

@@ -1,1 +1,1 @@
-"""Corpus readers, tokenizer, vocabulary and batching, shared by the text models."""
+"""From a user's data to ids, for both text models: sources/ -> formats/ -> corpus/."""

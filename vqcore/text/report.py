@@ -1,9 +1,8 @@
 """The account of what was read, which each trainer gives before it trains."""
 
 import logging
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 log = logging.getLogger(__name__)
@@ -22,47 +21,21 @@ _REASONS = {
     "too_long": "sentence(s) over the length limit",
     "unpaired": "sentence(s) left with no neighbour",
     "repeated_films": "film(s) or conversation(s) that came before",
-    "broken_files": "broken file(s)",
+    "broken_files": "unreadable file(s)",
+    "other_parts": "row(s) of a part that is not train, valid or test",
     "between_parts": "pair(s) between two parts",
     "not_in_subset": "sentence(s) outside the random subset",
 }
 
 
-@dataclass
-class Notes:
-    """What a reader finds out about one file as it goes."""
-
-    name: str
-    part: str = "all"
-    format: str = "text"
-    columns: list[str] = field(default_factory=list)
-    columns_are_guessed: bool = False
-    dropped: Counter[str] = field(default_factory=Counter)  # by the keys of _REASONS
-    warnings: list[str] = field(default_factory=list)
-
-    def warn(self, message: str) -> None:
-        if message not in self.warnings:
-            self.warnings.append(message)
-
-
-def log_notes(files: Sequence[Notes]) -> Counter[str]:
-    """Warns of what the readers doubted or dropped, and returns the sum of the latter."""
-    warned = defaultdict(list)
-    dropped: Counter[str] = Counter()
-    for notes in files:
-        dropped.update(notes.dropped)
-        for message in notes.warnings:
-            warned[message].append(notes.name)
-    for message, names in warned.items():
-        log.warning("%s: %s", some_of(names), message)
-    for reason, count in (+dropped).items():
-        log.warning("left out %d %s", count, _REASONS[reason])
-    return dropped
+def log_dropped(dropped: Mapping[str, int]) -> None:
+    for reason, count in dropped.items():
+        if count:
+            log.warning("left out %d %s", count, _REASONS[reason])
 
 
 def make_report(
-    files: Iterable[Notes],
-    skipped: list[str],
+    account: Report,
     parts: Mapping[str, int],
     split: str,
     dropped: Mapping[str, int],
@@ -70,12 +43,8 @@ def make_report(
     unknown_share: float,
     examples: list[Any],
 ) -> Report:
-    return {
-        "files": [
-            {"name": file.name, "part": file.part, "format": file.format, "columns": file.columns}
-            for file in files
-        ],
-        "skipped": skipped,
+    """`account` says which files were read and skipped."""
+    return account | {
         "kept": sum(parts.values()),
         "parts": dict(parts),
         "split": split,

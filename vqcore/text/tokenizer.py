@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Container, Sequence
+from functools import lru_cache
 
 # Colour codes, control characters, zero-width spaces, byte-order marks, direction overrides, and
 # the halves of surrogate pairs that JSON lets through.
@@ -30,12 +31,19 @@ _ATTACHED_PUNCTUATION = re.compile(r"""\w[,;:!?](?:\s|$)|\w[.!?]["')\u201d\u2019
 
 def split_tokenized(line: str) -> list[str]:
     """Split at white space and change nothing else."""
-    return unicodedata.normalize("NFC", _INVISIBLE.sub(" ", line)).split()
+    visible = line if line.isprintable() else _INVISIBLE.sub(" ", line)
+    return unicodedata.normalize("NFC", visible).split()
 
 
 def split_raw(line: str) -> list[str]:
     """Lower-case, and split off punctuation and English clitics: "Isn't it?" -> is n't it ?"""
-    return _TOKEN.findall(" ".join(split_tokenized(line)).lower().translate(_PLAIN_QUOTES))
+    return " ".join(map(spaced_tokens, split_tokenized(line))).split()
+
+
+@lru_cache(1 << 16)
+def spaced_tokens(word: str) -> str:
+    """The tokens of what stands between two spaces. No rule looks across a space."""
+    return " ".join(_TOKEN.findall(word.lower().translate(_PLAIN_QUOTES)))
 
 
 def split_to_match(line: str, known: Container[str]) -> list[str]:

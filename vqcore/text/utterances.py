@@ -16,6 +16,7 @@ _NOT_SPEECH = re.compile(
     | [\u2669-\u266c] | (?<!\S) \#+ (?!\S)""",
     re.VERBOSE | re.IGNORECASE,
 )
+_SIGN_OF_MARKUP = re.compile(r"[<{\[#\u2669-\u266c]")
 # Accents often stand in for the apostrophe. A soft hyphen is no part of its word.
 _PLAIN_MARKS = str.maketrans("\u2019\u02bc\u00b4`", "''''", "\u00ad")
 # A dash marks a change of speaker, and parentheses at the start hold a sound or a name.
@@ -35,11 +36,21 @@ _CLIPPED_WORDS = ("bout", "cause", "cos", "em", "til")
 def split_utterance(line: str) -> list[str]:
     """The lower-case tokens of what is said, the same for raw and for tokenized text."""
     line = " ".join(split_tokenized(line)).lower()
-    line = _NOT_SPEECH.sub(" ", line.translate(_PLAIN_MARKS))
-    line = _LEAD_IN.sub("", _ELLIPSES.sub("... ", line), count=1)
-    # "I'il" is how character recognition reads "I'll" off a DVD.
-    line = _PARTED_CLITIC.sub(lambda match: "'" + match[1].replace("il", "ll"), line)
-    return split_raw(_PARTED_WORD.sub(r"\1", line))
+    # Each rule is tried only on a line that has its sign, which makes the whole much faster.
+    if not line.isascii() or "`" in line:
+        line = line.translate(_PLAIN_MARKS)
+    if _SIGN_OF_MARKUP.search(line):
+        line = _NOT_SPEECH.sub(" ", line)
+    if ".." in line or "\u2026" in line:
+        line = _ELLIPSES.sub("... ", line)
+    if not line[:1].isalnum():
+        line = _LEAD_IN.sub("", line, count=1)
+    if "' " in line or " '" in line or '" ' in line or "'il" in line:
+        # "I'il" is how character recognition reads "I'll" off a DVD.
+        line = _PARTED_CLITIC.sub(lambda match: "'" + match[1].replace("il", "ll"), line)
+    if "' " in line or "- " in line:
+        line = _PARTED_WORD.sub(r"\1", line)
+    return split_raw(line)
 
 
 def without_markup(line: str) -> str:

@@ -40,3 +40,7 @@ class Vocabulary:
 
     def decode(self, ids: Iterable[int]) -> list[str]:
         return [self.words[index] for index in ids if index != EOS]
+
+    def as_seen(self, sentence: str) -> str:
+        """Tokens with spaces between, as a model sees them: with <unk> for the unknown ones."""
+        return " ".join(self.decode(self.encode(sentence.split())))

@@ -9,7 +9,7 @@ from typing import Any
 from vqcore.errors import UserError, option
 from vqcore.ops.arguments import real_argument
 from vqcore.progress import Progress
-from vqcore.text.readers import Data, is_path, label_of
+from vqcore.text.sources.lists import Data, is_path, label_of
 from vqcore.training.device import uses_bfloat16
 from vqcore.training.folder import RunConfig, RunFolder, changed_settings, checksum
 from vqcore.training.loop import LoopOptions

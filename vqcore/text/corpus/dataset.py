@@ -1,128 +1,186 @@
-"""The conversations in a file, a folder, an archive or a list, as a stream of sentences."""
+"""The one way in: the files of a path, a list or a built-in corpus, each as clean records."""
 
 import hashlib
 import json
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
-from importlib import resources
-from pathlib import Path
-from typing import Any
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path, PurePosixPath
 
 from vqcore.errors import UserError, option
-from vqcore.ops.arguments import any_integer_argument
-from vqcore.text.choices import NO_CHOICES, Choices
-from vqcore.text.files import MAX_TEXT_BYTES
-from vqcore.text.formats import film_of
-from vqcore.text.inputs import Inputs, open_inputs
-from vqcore.text.readers import (
-    LIST_LABEL,
-    Data,
-    DialogueReader,
-    Sentences,
-    as_records,
-    is_path,
-    label_of,
-)
-from vqcore.text.report import Notes
+from vqcore.text.choices import Choices, UnclearData
+from vqcore.text.corpus.captions import join_cues
+from vqcore.text.corpus.selection import Selection, select
+from vqcore.text.corpus.speakers import without_labels
+from vqcore.text.corpus.turns import split_turns
+from vqcore.text.formats import check_format, parallel_files, read_records
+from vqcore.text.formats.opus import film_of
+from vqcore.text.formats.records import Reading, Record, Records, Unit, look_ahead
+from vqcore.text.formats.tables import Table
+from vqcore.text.report import Report, some_of
+from vqcore.text.sources import builtin
+from vqcore.text.sources.folders import Folders, PastLimit
+from vqcore.text.sources.lists import Data, as_items, is_path, label_of
 
-MAX_UNPACKED_MIB = MAX_TEXT_BYTES >> 20  # by default
-_SURVEY_BYTES = 1 << 20  # read at a time
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class DialogueFile:
-    label: str
-    part: str  # one of PARTS if the data comes split, else "all"
-    film: str | None  # shared by the uploads of one film, where the path shows it
-    sentences: Callable[[], Sentences]  # raises UserError if the file is broken
-    notes: Notes  # filled in as the sentences are read
+class File:
+    reading: Reading
+    read: Callable[[Reading], Records]
+    part: str = "all"  # one of PARTS if its name says so
+    film: str | None = None  # shared by the uploads of one film, where the path shows it
+    name: PurePosixPath = field(default_factory=PurePosixPath)  # within the folder or archive
+
+    def records(self) -> Records:
+        """With cues joined, speakers apart from their words, and each in one of PARTS."""
+        head, records = look_ahead(self.read(self.reading))
+        if head and head[0].unit is Unit.CUE:
+            records = join_cues(records)
+        elif separator := self.reading.choices.separator:
+            records = split_turns(records, separator)
+        for record in without_labels(records, self.reading):
+            # A file that is held out stays so, whatever its rows say.
+            record.part = self.part if self.part in ("valid", "test") else record.part or "train"
+            yield record
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dataset:
-    files: list[DialogueFile]
-    skipped_files: list[str]
-    broken_zips: list[UserError]
-    sha256: str
+    label: str
+    choices: Choices
+    files: list[File]
+    content: Callable[[], Iterable[bytes]]
+    skipped: list[str] = field(default_factory=list)
+    dropped: Counter[str] = field(default_factory=Counter)
+    _read: list[File] = field(default_factory=list)
 
-    @property
-    def skipped(self) -> int:
-        return len(self.skipped_files)
+    @cached_property
+    def sha256(self) -> str:
+        """Identifies the data without parsing it, so that resuming is quick."""
+        given = self.choices.given
+        digest = hashlib.sha256(json.dumps(given).encode() if given else b"")
+        for piece in self.content():
+            digest.update(piece)
+        return digest.hexdigest()
+
+    def read(self, files: Iterable[File], take: Callable[[File], None], deduplicate: bool) -> None:
+        """`take` keeps all of a file or, if it raises, none of it."""
+        films = set()
+        for file in files:
+            if file.film in films:
+                self.dropped["repeated_films"] += 1
+                continue
+            try:
+                take(file)
+            except UserError as error:
+                self.skip(file.reading.name, error)
+            else:
+                self._read.append(file)
+                self.dropped.update(file.reading.dropped)
+                films |= {file.film} if file.film and deduplicate else set()
+        if not self._read:
+            raise UserError(f"no file of {self.label} can be read")
+        if self.choices.columns and not any(file.reading.columns for file in self._read):
+            flag = option(next(iter(self.choices.columns)))
+            raise UserError(f"{flag} is for tables, and {self.label} has none")
+
+    def narrow_to(self, part: str) -> None:
+        """Spares reading the other parts, if some files are named for this one."""
+        self.files = [file for file in self.files if file.part == part] or self.files
+
+    def skip(self, name: str, error: UserError) -> None:
+        if isinstance(error, UnclearData) or name == self.label:
+            raise error
+        if not self.choices.skip_unreadable:
+            raise UserError(f"{error}; {option('skip_unreadable')} goes on without it") from error
+        log.warning("skipped: %s", error)
+        self.dropped["broken_files"] += 1
+        self.skipped.append(name)
+
+    def account(self) -> Report:
+        files = [
+            {
+                "name": f.reading.name,
+                "part": f.part,
+                "format": f.reading.format,
+                "columns": f.reading.columns,
+            }
+            for f in self._read
+        ]
+        return {"files": files, "skipped": self.skipped}
 
 
 @contextmanager
-def open_dataset(
-    data: Data,
-    encoding: str,
-    max_unpacked_mib: int,
-    choices: Choices = NO_CHOICES,
-    by_first_rules: bool = False,
-) -> Iterator[Dataset]:
-    """`data` is "demo", a path or a list. Its files can be read while the context is open."""
-    reader = DialogueReader(encoding, choices)
-    if any_integer_argument(max_unpacked_mib, "max_unpacked_mib") < 1:
-        raise UserError(f"{option('max_unpacked_mib')} must be at least 1, got {max_unpacked_mib}")
+def open_dataset(data: Data, choices: Choices, for_pairs: bool) -> Iterator[Dataset]:
+    """Its files can be read while the context is open."""
+    check_format(choices.format)
+    label = label_of(data)
+    reading = Reading(label, choices, for_pairs)
     if not is_path(data):
-        yield _listed(as_records(data), reader)
-        return
-    if data == "demo":
-        choices.refuse(f"is for your own data, not for {option('data', 'demo')}")
-        yield _demo()
-        return
-    path = Path(label_of(data))
-    if path.exists() and not (path.is_file() or path.is_dir()):
-        raise UserError(f"{path} is not a file or a folder: save the text first")
-    with open_inputs(path, reader, max_unpacked_mib << 20, by_first_rules) as inputs:
-        files = []
-        for source, part in inputs.parts.items():
-            notes = Notes(source.label, part)
-            read = partial(inputs.reader.read, source, notes)
-            files.append(DialogueFile(source.label, part, film_of(source), read, notes))
-        yield Dataset(files, inputs.skipped, inputs.broken_zips, _digest(_content(inputs), choices))
+        yield _listed(as_items(data), reading)
+    elif data == ("demo" if for_pairs else "ptb"):
+        choices.refuse(f"is for your own data, not for {option('data', label)}")
+        yield _built_in(reading)
+    else:
+        with closing(Folders(choices.max_unpacked_mib << 20)) as folders:
+            try:
+                chosen = select(Path(label), folders, choices, for_pairs)
+            except PastLimit:
+                raise UserError(
+                    f"{label} unpacks past the limit of {choices.max_unpacked_mib} MiB: raise "
+                    f"{option('max_unpacked_mib')} if you trust it"
+                ) from None
+            yield _of_files(chosen, str(Path(label)), choices, for_pairs)
 
 
-def _digest(content: Iterable[bytes], choices: Choices) -> str:
-    """Identifies the data without parsing it, so that resuming is quick."""
-    digest = hashlib.sha256(json.dumps(choices.given).encode() if choices.given else b"")
-    for piece in content:
-        digest.update(piece)
-    return digest.hexdigest()
+def _of_files(chosen: Selection, label: str, choices: Choices, for_pairs: bool) -> Dataset:
+    def content() -> Iterator[bytes]:
+        yield choices.encoding.encode()
+        for source in *chosen.parts, *chosen.targets.values():
+            yield ascii(str(source.member)).encode()
+            with suppress(UserError):  # a broken file is reported when it is parsed
+                yield from source.chunks()
+
+    files = []
+    for source, part in chosen.parts.items():
+        target = chosen.targets.get(source)
+        read = (
+            partial(parallel_files.read, source, target)
+            if target
+            else partial(read_records, source)
+        )
+        reading = Reading(source.label, choices, for_pairs)
+        files.append(File(reading, read, part, film_of(source), source.plain_name))
+    dataset = Dataset(label, choices, files, content, chosen.skipped)
+    if chosen.skipped:
+        log.warning("skipped %d other file(s): %s", len(chosen.skipped), some_of(chosen.skipped))
+    for name, error in chosen.broken_archives.items():
+        dataset.skip(name, error)
+    return dataset
 
 
-def _content(inputs: Inputs) -> Iterator[bytes]:
-    yield inputs.reader.encoding.encode()
-    for source in *inputs.parts, *inputs.reader.targets.values():
-        yield ascii(str(source.member)).encode()
-        # A broken file is reported when it is parsed.
-        with suppress(UserError), source.unpacked() as stream:
-            yield from iter(partial(stream.read, _SURVEY_BYTES), b"")
+def _listed(items: list, reading: Reading) -> Dataset:
+    def content() -> Iterator[bytes]:
+        return (json.dumps(item, default=str, skipkeys=True).encode() for item in items)
+
+    reading.format = "Python"
+    file = File(reading, lambda _: Table(reading).from_items(enumerate(items), "item"))
+    return Dataset(reading.name, reading.choices, [file], content)
 
 
-def _listed(records: list[Any], reader: DialogueReader) -> Dataset:
-    notes = Notes(LIST_LABEL)
-    file = DialogueFile(LIST_LABEL, "all", None, partial(reader.read_list, records, notes), notes)
-    content = (json.dumps(record, default=str, skipkeys=True).encode() for record in records)
-    return Dataset([file], [], [], _digest(content, reader.choices))
-
-
-def _demo() -> Dataset:
-    """The English conversations of chatterbot-corpus."""
-    try:
-        import yaml  # type: ignore[import-untyped, unused-ignore]
-
-        topics = resources.files("chatterbot_corpus") / "data" / "english"
-    except ImportError:
-        raise UserError(
-            f"{option('data', 'demo')} needs two packages: "
-            "pip install chatterbot-corpus==1.3.3 pyyaml"
-        ) from None
-    conversations: dict[tuple[str, ...], None] = {}  # some are there a hundred times
-    for topic in sorted(topics.iterdir(), key=lambda topic: topic.name):
-        if topic.name != "coding.yml":  # program listings
-            listed = yaml.load(topic.read_bytes(), yaml.BaseLoader)["conversations"]
-            conversations |= {tuple(turns): None for turns in listed if isinstance(turns, list)}
-    sentences = [sentence for turns in conversations for sentence in (*turns, None)]
-    file = DialogueFile("demo", "all", None, lambda: iter(sentences), Notes("demo"))
-    return Dataset([file], [], [], hashlib.sha256(json.dumps(sentences).encode()).hexdigest())
+def _built_in(reading: Reading) -> Dataset:
+    if reading.for_pairs:
+        talks = builtin.chatterbot_conversations()
+        records = [Record(turn, number) for number, turns in enumerate(talks) for turn in turns]
+        content = json.dumps([turn for turns in talks for turn in (*turns, None)]).encode()
+    else:
+        parts = builtin.penn_treebank().items()
+        records, content = [Record(line, part=part) for part, lines in parts for line in lines], b""
+    return Dataset(
+        reading.name, reading.choices, [File(reading, lambda _: iter(records))], lambda: [content]
+    )

@@ -14,37 +14,48 @@ _SHARED_BY_UPLOADS = 12
 
 class Fingerprint:
     def __init__(self) -> None:
-        self.whole = hashlib.blake2b(digest_size=16)
-        self._hashes: set[bytes] = set()
+        self._whole = hashlib.blake2b(digest_size=16)
+        self._long: set[bytes] = set()
+        self._count = 0
 
-    def add(self, tokens: list[str]) -> None:
-        text = " ".join(tokens).encode(errors="replace") + b"\n"
-        self.whole.update(text)
-        if len(tokens) >= _LONG_SENTENCE:
-            self._hashes.add(hashlib.blake2b(text, digest_size=8).digest())
-            if len(self._hashes) > 64 * _SKETCH_SIZE:
-                self._hashes = set(self.sketch())
+    def add(self, sentences: list[list[str]]) -> None:
+        texts = [" ".join(tokens).encode() + b"\n" for tokens in sentences]
+        self._whole.update(b"".join(texts))
+        self._count += len(texts)
+        if self._count >= _SKETCH_SIZE:
+            long = (
+                t
+                for t, tokens in zip(texts, sentences, strict=True)
+                if len(tokens) >= _LONG_SENTENCE
+            )
+            self._long.update(hashlib.blake2b(text, digest_size=8).digest() for text in long)
+            self._long = set(heapq.nsmallest(_SKETCH_SIZE, self._long))
 
-    def sketch(self) -> list[bytes]:
-        """Empty for a conversation too short to have one."""
-        enough = len(self._hashes) >= _SKETCH_SIZE
-        return heapq.nsmallest(_SKETCH_SIZE, self._hashes) if enough else []
+    def hashes(self) -> list[bytes]:
+        """That of the whole, and the sketch unless the conversation is too short to have one."""
+        return [self._whole.digest(), *(self._long if len(self._long) == _SKETCH_SIZE else ())]
 
 
 class SeenFilms:
     def __init__(self) -> None:
         # With no name, SQLite keeps a small cache in memory and the rest in a temporary file.
         self.database = sqlite3.connect("")
-        self.database.execute("CREATE TABLE seen (hash BLOB PRIMARY KEY, film BLOB) WITHOUT ROWID")
+        self.database.execute("CREATE TABLE seen (hash BLOB PRIMARY KEY, film) WITHOUT ROWID")
 
-    def add(self, fingerprint: Fingerprint) -> bool:
-        """Whether the film is new."""
-        film = fingerprint.whole.digest()
-        hashes = [film, *fingerprint.sketch()]
-        query = f"SELECT film FROM seen WHERE hash IN ({','.join('?' * len(hashes))})"
-        shared = Counter(owner for (owner,) in self.database.execute(query, hashes))
-        if film in shared or max(shared.values(), default=0) >= _SHARED_BY_UPLOADS:
-            return False
+    def add(self, hashes: list[bytes], film: int) -> int | None:
+        """The earlier film of which this is a copy, or None if it is new and now known."""
+        insert = "INSERT OR IGNORE INTO seen VALUES (?, ?)"
+        if len(hashes) == 1 and self.database.execute(insert, (hashes[0], film)).rowcount:
+            return None
+        query = f"SELECT hash, film FROM seen WHERE hash IN ({','.join('?' * len(hashes))})"
+        owners = dict(self.database.execute(query, hashes))
+        for owner, shared in Counter(owners.values()).most_common(1):
+            if hashes[0] in owners or shared >= _SHARED_BY_UPLOADS:
+                return owners.get(hashes[0], owner)
+        self.database.executemany(insert, [(value, film) for value in hashes])
+        return None
+
+    def hand_over(self, hashes: list[bytes], film: int) -> None:
+        """Makes a copy the one that counts."""
         rows = [(value, film) for value in hashes]
-        self.database.executemany("INSERT OR IGNORE INTO seen VALUES (?, ?)", rows)
-        return True
+        self.database.executemany("INSERT OR REPLACE INTO seen VALUES (?, ?)", rows)

@@ -2,34 +2,40 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Collection
+from itertools import takewhile
 
 from vqcore.errors import UserError, option
-from vqcore.text.files import Source
+from vqcore.text.formats.records import PARTS, part_called, part_in
+from vqcore.text.sources.files import Source
+from vqcore.text.sources.folders import ARCHIVE_ENDING
 
-PARTS = ("train", "valid", "test")
-PART_NAMES = {
-    "train": "train",
-    "training": "train",
-    "valid": "valid",
-    "validation": "valid",
-    "val": "valid",
-    "dev": "valid",
-    "test": "test",
-}
+_TITLE = re.compile(r"Val\.|[A-Z][a-z]+[._-][A-Z][a-z]")
 
 
 def find_split(sources: list[Source]) -> dict[Source, str]:
-    """The part of each file that has one, or nothing if the data does not come split.
+    """The part of each file that is to be read, or nothing if the data does not come split.
 
-    It comes split if it names train and another part, and the names are meant as such: among
-    thousands of films, a few have "train" or "test" in their title.
+    The names must be meant as such: among many films, a few have "test" in their title.
     """
     parts = name_parts(sources)
     named = set(parts.values())
-    if not {"train"} < named:
+    others = [source for source in sources if source not in parts]
+    are_most = len(parts) >= len(others)
+    if "train" not in named:  # then the files without a part's name are for training
+        stems = {(), *map(_pattern, others)}
+        meant = (s for s in parts if not _is_title(s) and (are_most or _pattern(s) in stems))
+        plain = {source: parts[source] for source in meant}
+        is_split = plain and len({plain.get(source) for source in sources}) > 1
+        return {source: plain.get(source, "train") for source in sources} if is_split else {}
+    if named == {"train"}:
         return {}
-    needed = len(sources) / 2 if named == set(PARTS) else len(sources)
-    return parts if len(parts) >= needed or _are_named_alike(parts) else {}
+    patterns = defaultdict(set)
+    for source, part in parts.items():
+        patterns[_pattern(source)].add(part)
+    are_alike = any({"train"} < alike for alike in patterns.values())
+    are_meant = named == set(PARTS) or not others or not any(map(_is_title, parts))
+    return parts if are_alike or (are_most and are_meant) else {}
 
 
 def name_parts(sources: list[Source]) -> dict[Source, str]:
@@ -37,40 +43,64 @@ def name_parts(sources: list[Source]) -> dict[Source, str]:
 
     Folders come first, for train/The Test.txt, unless they leave a part out, as dev/train.txt does.
     """
+    # A folder that holds them all, such as test_corpus/, tells nothing.
+    levels = zip(*(source.plain_name.parent.parts for source in sources), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
     by_folder, by_file = (
-        {source: part for source in sources if (part := _part(source, folders_first))}
+        {source: part for source in sources if (part := _part(source, shared, folders_first))}
         for folders_first in (True, False)
     )
-    if set(by_folder.values()) == set(PARTS):
-        return by_folder
-    return by_file if set(by_file.values()) == set(PARTS) else max(by_folder, by_file, key=_variety)
+    return max(by_folder, by_file, key=lambda parts: len(set(parts.values())))
 
 
-def missing_part(label: str, split: str) -> UserError:
-    other = "valid" if split == "test" else "test"
-    return UserError(f"{label} has no {split} part: give {option('split', other)}")
+def missing_parts(given: Collection[str], label: str) -> list[str]:
+    """Those that are to be drawn from the training part."""
+    if "train" not in given:
+        raise UserError(
+            f"{label} has only {' and '.join(sorted(given))} data, and none to train on"
+        )
+    return [name for name in ("valid", "test") if name not in given]
 
 
-def _variety(parts: dict[Source, str]) -> int:
-    return len(set(parts.values()))
+def shares(missing: list[str]) -> str:
+    return "90/5/5" if len(missing) > 1 else f"as given, with 5% of train as {missing[0]}"
 
 
-def _part(source: Source, folders_first: bool) -> str | None:
-    folders, words = _folders(source), re.findall("[a-z]+", source.plain_name.name)[::-1]
-    ordered = folders + words if folders_first else words + folders
-    return next((PART_NAMES[word] for word in ordered if word in PART_NAMES), None)
+def part_to_evaluate(given: Collection[str], split: str, label: str) -> str:
+    """Data that does not come split is all one part, which goes by the name of train."""
+    if set(given) <= {"train"}:
+        return "train"
+    if split not in given:
+        other = "valid" if split == "test" else "test"
+        raise UserError(f"{label} has no {split} part: give {option('split', other)}")
+    return split
+
+
+def _part(source: Source, shared: int, folders_first: bool) -> str | None:
+    folders = _folders(source)[: -shared or None]
+    of_folder = next(filter(None, map(part_called, folders)), None)
+    of_file = part_in(source.plain_name.name)
+    found = (of_folder or of_file) if folders_first else (of_file or of_folder)
+    return found or next(filter(None, map(part_in, folders)), None)
 
 
 def _folders(source: Source) -> list[str]:
-    return [folder.name.removesuffix(".zip") for folder in source.plain_name.parents]
+    return [ARCHIVE_ENDING.sub("", folder.name) for folder in source.plain_name.parents][:-1]
 
 
-def _are_named_alike(parts: dict[Source, str]) -> bool:
-    """Whether every part has a name that differs from the others' only in the part and numbers."""
-    patterns = defaultdict(set)
-    for source, part in parts.items():
-        words = re.findall("[a-z]+", source.plain_name.name.partition("-of-")[0])
-        is_folder = any(PART_NAMES.get(folder) == part for folder in _folders(source))
-        rest = [w for w in words if w not in PART_NAMES and f".{w}" != source.plain_name.suffix]
-        patterns[() if is_folder else tuple(rest)].add(part)
-    return set(parts.values()) in patterns.values()
+def _pattern(source: Source) -> tuple[str, ...]:
+    """The words of the name that tells its part, or else of its own, but for that part."""
+    name, folders = source.plain_name, _folders(source)
+    stem = (name.name if part_called(name.suffix[1:]) else name.stem).partition("-of-")[0]
+    if any(map(part_called, folders)) and not part_called(stem):
+        return ()
+    telling = next((text for text in (stem, *folders) if part_in(text)), stem)
+    return tuple(word for word in re.findall("[a-z]+", telling) if not part_called(word))
+
+
+def _is_title(source: Source) -> bool:
+    """Whether it has a part's name as "The Train" or "Val" has it."""
+    if any(map(part_called, _folders(source))):
+        return False
+    names = filter(part_in, (source.member or source.plain_name).parts)
+    return any(" " in name or _TITLE.match(name) for name in names)

@@ -2,8 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby, pairwise
+from operator import attrgetter
 
-from vqcore.text.files import look_ahead
+from vqcore.text.choices import UnclearData, switch
+from vqcore.text.corpus.speakers import is_system
+from vqcore.text.formats.records import Reading, Record, Records, Unit, look_ahead
 from vqcore.text.tokenizer import split_tokenized
 
 _LONGEST_WRAPPED_LINE = 200  # characters
@@ -46,6 +51,29 @@ def looks_like_prose(lines: Sequence[str]) -> bool:
     return 4 * joined > len(sample) or (20 * joined > len(sample) and 2 * unfinished > len(sample))
 
 
+def check_for_book(head: list[Record], reading: Reading) -> None:
+    """Stops at a file of paragraphs or wrapped lines. A line of two sentences is only a turn."""
+    lines = [record.text for record in head if record.unit is Unit.LINE and not record.speaker]
+    if not lines or reading.choices.split_sentences is not None or reading.choices.separator:
+        return
+    paragraphs = sum(len(_INNER_SENTENCE_END.findall(line, 0, 5000)) > 1 for line in lines)
+    lengths = sorted(map(len, lines))
+    middle, long = (lengths[len(lines) * tenths // 10] for tenths in (5, 9))
+    are_wrapped = middle >= max(40, 0.8 * long) and 2 * sum(
+        line[0].islower() and not _SENTENCE_END.search(before[-20:])
+        for before, line in pairwise(lines)
+    ) > len(lines)
+    if 2 * paragraphs > len(lines) or (are_wrapped and looks_like_prose(lines)):
+        raise unsplit_prose(reading.name)
+
+
+def unsplit_prose(label: str) -> UnclearData:
+    return UnclearData(
+        f"{label} looks like paragraphs or wrapped lines: give {switch('split_sentences', True)} "
+        f"to split them, or {switch('split_sentences', False)} to take each as it is"
+    )
+
+
 def _wraps(before: str, line: str, width: int) -> bool:
     """Whether `line` goes on from `before`. A heading or a paragraph's end leaves room to spare."""
     if not (before and line):
@@ -60,3 +88,25 @@ def _sentences(paragraph: str) -> list[str]:
     import sentencex
 
     return [text for sentence in sentencex.segment("en", paragraph) if (text := sentence.strip())]
+
+
+def split_records(records: Records) -> Records:
+    """Lines are joined where they are wrapped. Any other record is a paragraph by itself."""
+    head, records = look_ahead(records)
+    if head and head[0].unit is Unit.LINE:
+        block = 0
+        for sentence in split_prose(_with_blank_lines(records)):
+            if sentence is None:
+                block += 1
+            else:
+                yield Record(sentence, block, part=head[0].part)
+        return
+    for record in records:
+        sentences = filter(None, split_prose(record.text.splitlines()))
+        yield from [replace(record, text=sentence) for sentence in sentences] or [record]
+
+
+def _with_blank_lines(records: Records) -> Iterator[str]:
+    for _, block in groupby(records, attrgetter("conversation")):
+        yield from (record.text for record in block if not is_system(record.speaker))
+        yield ""

@@ -1,193 +1,209 @@
 """The one pass over the text, which leaves every pair in temporary files as provisional ids."""
 
-import logging
-import os
-import struct
+from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from itertools import count
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from itertools import count, groupby
+from operator import attrgetter
 from typing import IO, NamedTuple
 
 import numpy as np
 
-from vqcore.dialogue.duplicates import Fingerprint, SeenFilms
-from vqcore.dialogue.pairs import ID, PAIR
-from vqcore.dialogue.settings import Settings
 from vqcore.errors import UserError
 from vqcore.progress import Progress
-from vqcore.text.conversations import Dataset, DialogueFile
-from vqcore.text.files import scratch_file
-from vqcore.text.report import Notes, log_notes, some_of
+from vqcore.text.corpus.dataset import Dataset, File
+from vqcore.text.corpus.duplicates import Fingerprint, SeenFilms
+from vqcore.text.corpus.turns import turns_of
+from vqcore.text.formats.records import PARTS, ROOT, Record
+from vqcore.text.report import log_dropped
+from vqcore.text.sources.files import scratch_file
 from vqcore.text.utterances import split_utterance
 from vqcore.text.vocabulary import EOS
 
-log = logging.getLogger(__name__)
+TRAIN, VALID, TEST, NO_PART = range(4)  # the first three in the order of PARTS
 
-_RECORD = np.dtype([*PAIR.descr, ("film", "<i8")])
-_pack_record = struct.Struct("<qiiq").pack
+# A reply's ids follow its prompt's. Lengths count <eos>. Each part numbers its own films.
+_PAIR = np.dtype(
+    [(name, "i8") for name in ("start", "prompt_length", "reply_length", "film", "part")]
+)
+_FIELDS = len(_PAIR.names or ())
 _CHUNK_PAIRS = 1 << 14
-_SENTENCES_BETWEEN_REPORTS = 1 << 19
+_HELD_SENTENCES = 256  # before they go to the fingerprint and the files
+_PAIRS_BETWEEN_REPORTS = 1 << 19
 
 
 class Chunk(NamedTuple):
-    first_pair: int
+    first_training_pair: int  # how many came before
     first_id: int
-    pairs: np.ndarray  # of PAIR, with the number of each pair's film
+    pairs: np.ndarray  # of _PAIR
     ids: np.ndarray  # from the first prompt to the last reply
+
+
+class _Spool:
+    """Integers in a file, of which the last can be taken back. The newest are in `tail`."""
+
+    def __init__(self, file: IO[bytes], code: str) -> None:
+        self._file, self.tail, self.written = file, array(code), 0
+
+    def __len__(self) -> int:
+        return self.written + len(self.tail)
+
+    def flush(self) -> None:
+        self._file.seek(self.written * self.tail.itemsize)
+        self._file.write(self.tail)
+        self.written += len(self.tail)
+        del self.tail[:]
+
+    def cut(self, size: int) -> None:
+        self.written = min(self.written, size)
+        del self.tail[size - self.written :]
+
+    def read(self, start: int, stop: int) -> bytes:
+        self._file.seek(start * self.tail.itemsize)
+        return self._file.read((min(stop, self.written) - start) * self.tail.itemsize)
 
 
 class Scan:
     """A film is any conversation: a subtitle file, a block of lines, one pair of a table."""
 
-    def __init__(self, ids: IO[bytes], pairs: IO[bytes], seen: SeenFilms, settings: Settings):
-        self._ids, self._pairs, self._seen, self._settings = ids, pairs, seen, settings
+    def __init__(
+        self,
+        dataset: Dataset,
+        ids: IO[bytes],
+        pairs: IO[bytes],
+        seen: SeenFilms | None,
+        max_length: int,
+        progress: Progress,
+    ) -> None:
+        self.dataset, self._seen = dataset, seen
+        self._max_length, self._progress = max_length, progress
+        self._ids, self._pairs = _Spool(ids, "i"), _Spool(pairs, "q")
         self._word_ids: dict[str, int] = defaultdict(count(EOS + 1).__next__)
-        self.films = 0
-        self.part_ends: dict[str, int] = {}  # in pairs
-        self.part_films: dict[str, int] = {}  # likewise, in films
-        self.dropped = Counter(broken_files=0, repeated_films=0, too_long=0)
-        self.files: list[Notes] = []  # those that were read
-        self.skipped: list[str] = []
+        self.films = [0] * len(PARTS)
+        self.given_parts = {file.part for file in dataset.files} - {"all"}
+        self._leaked: list[int] = []  # films for training that came again in a held-out part
+        self._next_report = _PAIRS_BETWEEN_REPORTS
 
     @property
     def size(self) -> int:
-        return self._pairs.seek(0, os.SEEK_END) // _RECORD.itemsize
+        return len(self._pairs) // _FIELDS
 
     def words(self) -> list[str]:
         """By provisional id. The first stands for <eos>."""
         return ["", *self._word_ids]
 
-    def read(self, dataset: Dataset, progress: Progress) -> None:
-        for broken in dataset.broken_zips:
-            self._skip(broken)
-        self.skipped += dataset.skipped_files
-        known_films = set()
-        # Held-out films first, so that one which is in two parts leaves the training part.
-        files = sorted(dataset.files, key=lambda file: (file.part == "train", file.part))
-        unbroken = Counter(file.part for file in files)
-        for file in progress.track("reading", files):
-            if file.film in known_films:
-                self.dropped["repeated_films"] += 1
-            else:
-                try:
-                    self._read_file(file, progress)
-                except UserError as error:
-                    unbroken[file.part] -= 1
-                    if not unbroken[file.part]:
-                        raise
-                    self._skip(error)
-                    self.skipped.append(file.label)
-                else:
-                    self.files.append(file.notes)
-                    if file.film and self._settings.deduplicate:
-                        known_films.add(file.film)
-            self.part_ends[file.part], self.part_films[file.part] = self.size, self.films
-
     def chunks(self) -> Iterator[Chunk]:
         """Read in pieces, since the pages of a memory map would count as memory in use."""
-        self._pairs.seek(first_pair := 0)
-        while content := self._pairs.read(_CHUNK_PAIRS * _RECORD.itemsize):
-            pairs = np.frombuffer(content, _RECORD)
-            first_id, (start, prompt_length, reply_length, _) = pairs["start"][0], pairs[-1]
-            self._ids.seek(first_id * ID.itemsize)
-            ids = self._ids.read((start + prompt_length + reply_length - first_id) * ID.itemsize)
-            yield Chunk(first_pair, int(first_id), pairs, np.frombuffer(ids, ID))
-            first_pair += len(pairs)
+        self._flush()
+        training, leaked = 0, np.array(self._leaked, np.int64)
+        for first in range(0, self.size, _CHUNK_PAIRS):
+            content = self._pairs.read(first * _FIELDS, (first + _CHUNK_PAIRS) * _FIELDS)
+            pairs = np.frombuffer(content, _PAIR).copy()
+            pairs["part"][(pairs["part"] == TRAIN) & np.isin(pairs["film"], leaked)] = NO_PART
+            first_id, end = int(pairs["start"][0]), sum(pairs[-1].tolist()[:3])
+            yield Chunk(
+                training, first_id, pairs, np.frombuffer(self._ids.read(first_id, end), "i")
+            )
+            training += int((pairs["part"] == TRAIN).sum())
 
-    def _skip(self, error: UserError) -> None:
-        log.warning("skipped: %s", error)
-        self.dropped["broken_files"] += 1
-
-    def _read_file(self, file: DialogueFile, progress: Progress) -> None:
+    def take(self, file: File) -> None:
         """All of it or, if it turns out to be broken, nothing."""
-        before = self._ids.tell(), self._pairs.tell(), self.films, self.dropped.copy()
+        sizes, films, leaked = (len(self._ids), len(self._pairs)), [*self.films], len(self._leaked)
+        turns, parts = turns_of(file.records(), file.reading), set()
         try:
-            with self._seen.database:  # a transaction
-                film: _Film | None = None
-                number = 0
-                for number, sentence in enumerate(file.sentences(), 1):
-                    if sentence is None:
-                        self._end(film)
-                        film = None
-                    else:
-                        film = film or _Film(self._ids.tell(), self._pairs.tell())
-                        self._add(film, split_utterance(sentence))
-                    if number % _SENTENCES_BETWEEN_REPORTS == 0:
-                        progress.say(f"reading: {self.size:,} pairs so far")
-                self._end(film)
-                if not number:
-                    raise UserError(f"{file.label} holds no dialogue")
+            with self._seen.database if self._seen else nullcontext():  # a transaction
+                for (_, part), film in groupby(turns, attrgetter("conversation", "part")):
+                    parts.add(part)
+                    self._take_film(film, PARTS.index(part), file.reading.dropped)
         except UserError:
-            self._cut(*before[:2])
-            self.films, self.dropped = before[2:]
+            self._cut(*sizes)
+            self.films, self._leaked = films, self._leaked[:leaked]
             raise
+        self.given_parts |= parts
 
-    def _add(self, film: "_Film", tokens: list[str]) -> None:
-        if not tokens:  # a sound: its neighbours do answer each other
-            self.dropped["no_words"] += 1
-            return
-        film.fingerprint.add(tokens)
-        if len(tokens) > self._settings.max_length:
-            self.dropped["too_long"] += 1
-            self._drop_prompt(film)
-            return
-        ids = struct.pack(f"<{len(tokens) + 1}i", *map(self._word_ids.__getitem__, tokens), EOS)
-        if film.prompt:
-            if not film.prompt_is_written:
-                self._ids.write(film.prompt)
-            start = (self._ids.tell() - len(film.prompt)) // ID.itemsize
-            lengths = len(film.prompt) // ID.itemsize, len(tokens) + 1
-            self._pairs.write(_pack_record(start, *lengths, self.films))
-            self._ids.write(ids)
-            film.pairs += 1
-        film.prompt, film.prompt_is_written = ids, bool(film.prompt)
+    def _take_film(self, turns: Iterable[Record], part: int, dropped: Counter[str]) -> None:
+        ids, pairs, id_of = self._ids, self._pairs, self._word_ids.__getitem__
+        sizes, film = (len(ids), len(pairs)), self.films[part]
+        sentences: list[list[str]] = []
+        fingerprint = None
+        end = paired_end = sizes[0]  # of all the ids, and of those that are in a pair
+        prompt_length = 0
+        for turn in turns:
+            tokens = split_utterance(turn.text)
+            length = len(tokens) + 1
+            is_too_long = length > self._max_length + 1
+            if is_too_long or turn.parent == ROOT:
+                dropped["unpaired"] += end > paired_end
+                ids.cut(end := paired_end)
+                prompt_length = 0
+            if not tokens:  # a sound: its neighbours do answer each other
+                dropped["no_words"] += 1
+                continue
+            if len(sentences) == _HELD_SENTENCES:
+                fingerprint = fingerprint or Fingerprint()
+                fingerprint.add(sentences)
+                sentences = []
+                self._flush()
+            sentences.append(tokens)
+            if is_too_long:
+                dropped["too_long"] += 1
+                continue
+            ids.tail.extend([*map(id_of, tokens), EOS])
+            if prompt_length:
+                pairs.tail.extend((end - prompt_length, prompt_length, length, film, part))
+                paired_end = end + length
+            end, prompt_length = end + length, length
+        if end > paired_end:
+            dropped["unpaired"] += 1
+            ids.cut(paired_end)
 
-    def _drop_prompt(self, film: "_Film") -> None:
-        if film.prompt and not film.prompt_is_written:
-            self.dropped["unpaired"] += 1
-        film.prompt = b""
+        size = (len(pairs) - sizes[1]) // _FIELDS
+        if size > 1 and self._seen:  # one exchange that comes twice is just a common one
+            fingerprint = fingerprint or Fingerprint()
+            fingerprint.add(sentences)
+            if not self._is_kept(self._seen, fingerprint.hashes(), film, part, dropped):
+                self._cut(*sizes)
+                return
+        self.films[part] += size > 0
+        if len(pairs.tail) > _HELD_SENTENCES * _FIELDS:
+            self._flush()
 
-    def _end(self, film: "_Film | None") -> None:
-        if film is None:
-            return
-        self._drop_prompt(film)
-        if not film.pairs:
-            return
-        # One exchange that comes twice is just a common one.
-        if film.pairs == 1 or not self._settings.deduplicate or self._seen.add(film.fingerprint):
-            self.films += 1
-        else:
-            self.dropped["repeated_films"] += 1
-            self._cut(*film.offsets)
+    def _is_kept(
+        self, seen: SeenFilms, hashes: list[bytes], film: int, part: int, dropped: Counter[str]
+    ) -> bool:
+        """Of two copies the first stays, unless only the second is held out."""
+        key = film * len(PARTS) + part
+        if (earlier := seen.add(hashes, key)) is None:
+            return True
+        dropped["repeated_films"] += 1
+        earlier_film, earlier_part = divmod(earlier, len(PARTS))
+        if part == TRAIN or earlier_part != TRAIN:
+            return False
+        self._leaked.append(earlier_film)
+        seen.hand_over(hashes, key)
+        return True
 
-    def _cut(self, ids_offset: int, pairs_offset: int) -> None:
-        for file, offset in (self._ids, ids_offset), (self._pairs, pairs_offset):
-            file.truncate(file.seek(offset))
+    def _cut(self, ids: int, pairs: int) -> None:
+        self._ids.cut(ids)
+        self._pairs.cut(pairs)
 
-
-class _Film:
-    def __init__(self, ids_offset: int, pairs_offset: int) -> None:
-        self.offsets = ids_offset, pairs_offset
-        self.fingerprint = Fingerprint()
-        self.pairs = 0
-        self.prompt = b""  # the last sentence's ids
-        self.prompt_is_written = False  # as the reply of the pair before
+    def _flush(self) -> None:
+        self._ids.flush()
+        self._pairs.flush()
+        if self.size >= self._next_report:
+            self._progress.say(f"reading: {self.size:,} pairs so far")
+            self._next_report = self.size + _PAIRS_BETWEEN_REPORTS
 
 
 @contextmanager
-def scan_dataset(dataset: Dataset, settings: Settings, progress: Progress) -> Iterator[Scan]:
+def scan_dataset(
+    dataset: Dataset, max_length: int, deduplicate: bool, progress: Progress
+) -> Iterator[Scan]:
     seen = SeenFilms()
     with scratch_file() as ids, scratch_file() as pairs, closing(seen.database):
-        scan = Scan(ids, pairs, seen, settings)
-        scan.read(dataset, progress)
-        for number, what in (
-            (dataset.skipped, f"file(s) of other kinds: {some_of(dataset.skipped_files)}"),
-            (scan.dropped["broken_files"], "broken file(s)"),
-            (scan.dropped["repeated_films"], "film(s) or conversation(s) that came before"),
-            (scan.dropped["too_long"], f"sentence(s) of over {settings.max_length} tokens"),
-        ):
-            if number:
-                log.warning("left out %d %s", number, what)
-        scan.dropped.update(log_notes(scan.files))
+        scan = Scan(dataset, ids, pairs, seen if deduplicate else None, max_length, progress)
+        files = sorted(dataset.files, key=lambda file: (file.part == "train", file.part))
+        dataset.read(progress.track("reading", files), scan.take, deduplicate)
+        log_dropped(dataset.dropped)
         yield scan

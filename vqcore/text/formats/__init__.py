@@ -1,75 +1,70 @@
-"""What kind of file a name stands for, and the parser for each kind."""
+"""The file formats. Each only turns a file into records, which `corpus` cleans up and pairs.
 
-import re
-from collections.abc import Iterator
-from typing import Any
+To add one, write its reader in this folder and give it a row in FORMATS.
+"""
 
-from vqcore.errors import UserError
-from vqcore.text.files import MAX_PARSED_WHOLE, Source, decode_lines
-from vqcore.text.json_records import read_json, read_json_lines
-from vqcore.text.parquet import read_parquet
-from vqcore.text.splits import PART_NAMES
-from vqcore.text.subtitles import opus_sentences, subtitle_sentences
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
-TEXT_SUFFIXES = ("", ".txt", ".text", ".tok", ".tokens")
-RECORD_FORMATS = {
-    ".csv": "CSV",
-    ".tsv": "TSV",
-    ".json": "JSON",
-    ".jsonl": "JSON lines",
-    ".ndjson": "JSON lines",
-    ".parquet": "Parquet",
+from vqcore.errors import UserError, option
+from vqcore.text.formats import delimited, json_records, lines, opus, parquet, subtitles
+from vqcore.text.formats.records import Reading, Records, look_ahead, part_called
+from vqcore.text.sources.files import Source
+
+
+class Format(NamedTuple):
+    name: str
+    read: Callable[[Source, Reading], Records]
+    is_table: bool = False
+    is_film: bool = False
+    # Whether these first lines are in this format, for a file whose name says only "text".
+    recognises: Callable[[list[str], Reading], bool] | None = None
+
+
+def _film(name: str, kind: str, recognises: Callable | None = None) -> Format:
+    return Format(name, partial(subtitles.read, kind), is_film=True, recognises=recognises)
+
+
+TEXT = Format("text", lines.read)
+FORMATS = {  # by ending
+    "txt": TEXT,
+    "vtt": _film("WebVTT", "vtt", subtitles.is_vtt),
+    "srt": _film("SRT", "srt", subtitles.is_srt),
+    "ass": _film("ASS", "ass", subtitles.is_ass),
+    "ssa": _film("SSA", "ssa"),
+    "xml": Format("OPUS XML", opus.read, is_film=True),
+    "jsonl": Format("JSON lines", json_records.read_lines, True, recognises=json_records.is_lines),
+    "ndjson": Format("JSON lines", json_records.read_lines, True),
+    "json": Format("JSON", json_records.read, True, recognises=json_records.is_json),
+    "tsv": Format("TSV", delimited.read, True, recognises=delimited.is_tsv),
+    "csv": Format("CSV", delimited.read, True, recognises=delimited.is_csv),
+    "parquet": Format("Parquet", parquet.read, True),
 }
-SUBTITLE_FORMATS = {
-    ".xml": "OPUS XML",
-    ".srt": "SRT",
-    ".vtt": "WebVTT",
-    ".ass": "ASS",
-    ".ssa": "SSA",
-}
 
-_NOT_CORPUS = ("readme", "license", "licence")
-_HUB_METADATA = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_OPUS_MEMBER = re.compile(r"(.*/\d{4}/\d+)/\d+\.xml(?:\.gz)?")  # YEAR/FILM/UPLOAD.xml
+_TEXT_ENDINGS = ("", "text", "tok", "tokens")
 
 
-def is_text(source: Source) -> bool:
-    """Whether it can be read as lines. A file that is given by itself always can."""
-    name = source.plain_name
-    has_text_suffix = name.suffix in TEXT_SUFFIXES or name.suffix[1:] in PART_NAMES
-    return source.member is None or (has_text_suffix and name.stem not in _NOT_CORPUS)
+def format_by_name(source: Source) -> Format | None:
+    """A file with an unknown ending is text if it is given by itself."""
+    ending = source.plain_name.suffix[1:]
+    is_text = source.member is None or ending in _TEXT_ENDINGS or part_called(ending)
+    return FORMATS.get(ending, TEXT if is_text else None)
 
 
-def is_readable(source: Source) -> bool:
-    name = source.plain_name
-    has_parser = name.suffix in RECORD_FORMATS or name.suffix in SUBTITLE_FORMATS
-    return is_text(source) or (has_parser and name.name not in _HUB_METADATA)
+def read_records(source: Source, reading: Reading) -> Records:
+    """Raises UserError if the file is broken."""
+    found = format_by_name(source) or TEXT
+    if chosen := reading.choices.format:
+        found = FORMATS[chosen] if found is TEXT or source.member is None else found
+    elif found is TEXT:
+        head, _ = look_ahead(lines.lines_of(source, reading))
+        fitting = (f for f in FORMATS.values() if f.recognises and f.recognises(head, reading))
+        found = next(fitting, TEXT)
+    reading.format = found.name
+    yield from found.read(source, reading)
 
 
-def film_of(source: Source) -> str | None:
-    """What the uploads of one film share, where the path shows it."""
-    upload = _OPUS_MEMBER.fullmatch(source.label.lower())
-    return upload[1] if upload else None
-
-
-def read_records(source: Source, encoding: str) -> Iterator[tuple[str, Any]]:
-    """Of JSON, JSON lines or Parquet, each with its place in the file."""
-    suffix = source.plain_name.suffix
-    if RECORD_FORMATS[suffix] == "JSON lines":
-        return ((f"line {number}", record) for number, record in read_json_lines(source, encoding))
-    records = read_json(source, encoding) if suffix == ".json" else read_parquet(source)
-    return ((f"record {number}", record) for number, record in enumerate(records, 1))
-
-
-def read_film(source: Source, encoding: str) -> list[str]:
-    with source.unpacked() as stream:
-        content = stream.read(MAX_PARSED_WHOLE + 1)
-    if len(content) > MAX_PARSED_WHOLE:
-        raise UserError(
-            f"{source.label} is over the limit of {MAX_PARSED_WHOLE >> 20} MiB for one film"
-        )
-    if (suffix := source.plain_name.suffix) == ".xml":
-        return opus_sentences(content, source.label)  # XML names its own encoding
-    return subtitle_sentences(
-        decode_lines(content, source.label, encoding), suffix[1:], source.label
-    )
+def check_format(name: str | None) -> None:
+    if name is not None and name not in FORMATS:
+        raise UserError(f"{option('format')} must be one of {', '.join(FORMATS)}; got {name!r}")

@@ -1,16 +1,15 @@
 """Prompts in one file and their replies in another, line for line."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
 from vqcore.errors import UserError
 from vqcore.text.choices import UnclearData
-from vqcore.text.files import Source, single_source
-from vqcore.text.formats import RECORD_FORMATS, SUBTITLE_FORMATS, is_text
-from vqcore.text.report import Notes
+from vqcore.text.formats import TEXT, format_by_name
+from vqcore.text.formats.records import Reading, Record, Records
+from vqcore.text.sources.files import Source
 
 _SOURCE_WORDS = ("source", "sources", "src", "prompts", "questions")
 _TARGET_WORDS = ("target", "targets", "tgt", "trg", "replies", "responses", "answers")
@@ -40,33 +39,33 @@ def with_other_half(source: Source) -> list[Source]:
     """A file that is given by itself, and the one beside it that completes it, if there is one."""
     if not (side := _side(source)):
         return [source]
-    beside = (single_source(file) for file in sorted(Path(source.label).parent.iterdir()))
+    beside = (Source.at(file) for file in sorted(Path(source.label).parent.iterdir()))
     return [source, *(other for other in beside if _side(other) == (side[0], not side[1]))][:2]
 
 
-def read_pairs(source: Source, target: Source, encoding: str, notes: Notes) -> Iterator[str | None]:
-    notes.format = f"line for line with {Path(target.label).name}"
+def read(source: Source, target: Source, reading: Reading) -> Records:
+    reading.format = f"line for line with {Path(target.label).name}"
     # Two members of a compressed tar cannot be read by turns without unpacking it at every turn.
     with target.seekable() as copy:
-        replies = replace(target, open=lambda: copy, is_unpacked=True).lines(encoding)
-        for sides in zip_longest(source.lines(encoding), replies):
-            texts = [side[1].strip() if side else "" for side in sides]
+        replies = reading.lines(replace(target, open=lambda: copy, is_unpacked=True))
+        for number, sides in enumerate(zip_longest(reading.lines(source), replies), 1):
+            texts = [(side or "").strip() for side in sides]
             if all(texts):
-                yield from (*texts, None)
+                yield from (Record(text, number) for text in texts)
             elif any(texts) and None in sides:
-                longer, shorter = (source, target) if sides[0] else (target, source)
+                longer, shorter = (source, target) if texts[0] else (target, source)
                 raise UserError(
-                    f"{longer.label}, line {(sides[0] or sides[1])[0]}: {shorter.label} has "
-                    "already ended, and the two must have the same number of lines"
+                    f"{longer.label}, line {number}: {shorter.label} has already ended, and the "
+                    "two must have the same number of lines"
                 )
-            else:
-                notes.dropped["empty"] += any(texts)
+            elif any(texts):
+                yield Record("", number)
 
 
 def _side(source: Source) -> tuple[str, bool] | None:
     """The name with a gap for the side, and whether the side is that of the prompts."""
     name = source.plain_name
-    is_lines = name.suffix not in (*RECORD_FORMATS, *SUBTITLE_FORMATS) and is_text(source)
+    is_lines = format_by_name(source) is TEXT
     text = str(name) if source.member else name.name
     found = list(_SIDE.finditer(text))
     if not found or not (is_lines or _SIDE.fullmatch(name.suffix[1:])):

@@ -6,13 +6,20 @@ from typing import Any
 
 from vqcore.errors import UserError
 from vqcore.text.choices import UnclearData
-from vqcore.text.files import MAX_LINE, Source
+from vqcore.text.formats.records import Reading, Records
+from vqcore.text.formats.tables import Table
+from vqcore.text.sources.decoding import MAX_LINE
+from vqcore.text.sources.files import Source
 
 _BATCH_ROWS = 256
 _BUFFER_BYTES = 1 << 16  # without a buffer, pyarrow loads a whole row group
 
 
-def read_parquet(source: Source) -> Iterator[dict[str, Any]]:
+def read(source: Source, reading: Reading) -> Records:
+    return Table(reading).from_items(_rows(source), "record")
+
+
+def _rows(source: Source) -> Iterator[tuple[int, dict[str, Any]]]:
     """A column that cannot hold text, such as one of images, is named but not read."""
     with _open(source) as file:
         blank, number = dict.fromkeys(file.schema_arrow.names), 0
@@ -24,7 +31,7 @@ def read_parquet(source: Source) -> Iterator[dict[str, Any]]:
                         f"{source.label}, record {number}: over the limit of "
                         f"{MAX_LINE:,} characters"
                     )
-                yield blank | record
+                yield number, blank | record
 
 
 def unpacked_sizes(source: Source, room: int) -> Iterator[int]:
@@ -55,7 +62,9 @@ def _open(source: Source) -> Iterator[Any]:
     with source.seekable() as stream:
         try:
             yield pyarrow.parquet.ParquetFile(stream, buffer_size=_BUFFER_BYTES, pre_buffer=False)
-        except (pyarrow.ArrowException, OverflowError) as error:
+        except UserError:
+            raise
+        except (pyarrow.ArrowException, OverflowError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             raise UserError(f"cannot read {source.label} as Parquet: {reason}") from error
 
@@ -65,7 +74,7 @@ def _batches(file: Any) -> Iterator[Any]:
 
 
 def _wanted_columns(file: Any) -> list[str]:
-    """Those with text, and the numbers that may tell conversations apart."""
+    """Those with text, and the numbers and times that may group or order the rows."""
     from pyarrow import types
 
     def leaves(kind: Any) -> list[str]:
@@ -77,8 +86,9 @@ def _wanted_columns(file: Any) -> list[str]:
         return inner or [str(kind)]
 
     def is_wanted(kind: Any) -> bool:
+        kind = kind.value_type if types.is_dictionary(kind) else kind
         names = " ".join(leaves(kind))
-        is_number = types.is_integer(kind) or types.is_floating(kind)
-        return is_number or ("string" in names and "binary" not in names)
+        is_number = types.is_integer(kind) or types.is_floating(kind) or types.is_temporal(kind)
+        return is_number or types.is_decimal(kind) or ("string" in names and "binary" not in names)
 
     return [field.name for field in file.schema_arrow if is_wanted(field.type)]

@@ -1,264 +1,230 @@
-"""From a file of records to its rows, each with the columns to take from it."""
+"""From rows of cells to records, for every format that holds a table."""
 
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from datetime import date, time, timedelta
 from functools import lru_cache
-from itertools import islice
+from itertools import count
 from typing import Any
 
 from vqcore.errors import UserError, option
-from vqcore.text.choices import Choices
-from vqcore.text.columns import (
-    PROMPT_NAMES,
-    REPLY_NAMES,
-    USUAL_NAMES,
+from vqcore.text.choices import UnclearData
+from vqcore.text.formats.cells import as_list, cell_id, cell_text, is_in_pieces, message_text
+from vqcore.text.formats.columns import (
+    INDEX,
     Layout,
-    dialogue_layout,
-    plain_name,
-    sentence_layout,
-    unclear_columns,
+    are_turns,
+    find_layout,
+    guess_layout,
+    message_layout,
 )
-from vqcore.text.delimited import DELIMITERS, Lines, is_quoted_column, parts_columns, read_rows
-from vqcore.text.files import look_ahead
-from vqcore.text.report import Notes
+from vqcore.text.formats.lines import from_lines
+from vqcore.text.formats.records import ROOT, Reading, Record, Records, look_ahead, part_in
 
-# Where it is in the file, such as "line 3"; the columns to take; and the cells by column.
-Row = tuple[str, Layout, Mapping[str, Any]]
+Cells = Mapping[Any, Any]
+Row = tuple[int, Layout, Cells]  # with its number in the file
 
-_HEADER_ROWS = 10  # searched for the header, which may have a title above it
-_NAME = re.compile(r"[^\W\d][\w.:/()#%-]*(?: [\w/()#%-]+){0,2}(?<![.:])")
-_WHOLE_LINE = Layout(text="1")
-_TURNS = Layout(conversation="")  # of a record that is a bare list
+_TURNS = Layout(conversation="")  # of an item that is a bare list
+_TURN_NUMBER = re.compile(r"[^\d-]*(-?\d+(?:\.\d+)?)")
+_part_in = lru_cache(64)(part_in)
 
 
-def cell_text(cell: Any) -> str:
-    """Empty for a null, for the NaN that pandas writes in its place, and for what is no text."""
-    if isinstance(cell, str):
-        return cell.strip()
-    return str(cell) if type(cell) is int or (type(cell) is float and math.isfinite(cell)) else ""
-
-
-@dataclass(frozen=True)
 class Table:
-    notes: Notes
-    choices: Choices
-    for_pairs: bool
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._choices = reading, reading.choices
+        self._keyed_layout = lru_cache(64)(lambda keys: self.layout(keys, reading.name))
+        self._message_layout = lru_cache(64)(lambda keys: message_layout(keys, reading.choices))
+        self._numbers = count()
+        self._key: list[str] = []
+        self._conversation: int | str = -1  # that of the last row which was a turn
+        self._has_parents = self._has_parts = False
 
-    def from_records(self, records: Iterator[tuple[str, Any]]) -> Iterator[Row]:
-        """Records need not have the same keys, so each gets the layout that fits it."""
-        head, records = look_ahead(records)
-        layout_of = lru_cache(64)(self._layout)
-        cells = [self._cells(record) for _, record in head]
+    def layout(self, columns: Sequence[str], place: str) -> Layout | None:
+        if layout := find_layout(columns, self._reading, place):
+            self._reading.has_usual_columns = True
+            self._note(layout.columns)
+        return layout
+
+    def guess(self, columns: list[str], rows: list[Cells], has_names: bool, place: str) -> Layout:
+        layout = guess_layout(columns, rows, has_names, self._reading, place)
+        self._note(layout.columns)
+        return layout
+
+    def from_items(self, items: Iterable[tuple[int, Any]], unit: str) -> Records:
+        """Strings, lists or dicts, each with its number. Dicts need not have the same keys."""
+        head, items = look_ahead(items)
+        first = [item for _, item in head if item is not None]
+        if not (self._choices.columns or any(isinstance(i, list | tuple | Mapping) for i in first)):
+            texts = (self._string(item, f"{unit} {number}") for number, item in items)
+            yield from from_lines(texts) if self._reading.for_pairs else map(Record, texts)
+            return
+        are_talks = self._are_conversations(first)
+        sample = [_cells(item, are_talks) for item in first]
         guess = None
-        if head and not any("" in row or layout_of(tuple(row)) for row in cells):
-            columns = list(dict.fromkeys(name for row in cells for name in row))
-            has_names = any(isinstance(record, Mapping) for _, record in head)
-            guess = self._guess(columns, cells, has_names, self.notes.name)
-        for place, record in records:
-            row = self._cells(record)
-            if layout := guess or (_TURNS if "" in row else layout_of(tuple(row))):
-                yield place, layout, row
+        if sample and not any("" in row or self._keyed_layout(tuple(row)) for row in sample):
+            columns = list(dict.fromkeys(name for row in sample for name in row))
+            has_names = not all(name.isdigit() or INDEX.fullmatch(name) for name in columns)
+            guess = self.guess(columns, sample, has_names, self._reading.name)
+
+        def rows() -> Iterator[Row]:
+            for number, item in items:
+                row = _cells(item, are_talks)
+                if layout := guess or (_TURNS if "" in row else self._keyed_layout(tuple(row))):
+                    yield number, layout, row
+                else:
+                    self._reading.dropped["missing_column"] += 1
+
+        yield from self.from_rows(rows(), unit)
+
+    def from_rows(self, rows: Iterable[Row], unit: str) -> Records:
+        head, rows = look_ahead(rows)
+        self._has_parents = any(layout.parent for _, layout, _ in head)
+        self._has_parts = any(_part_in(cell_text(row.get(layout.part))) for _, layout, row in head)
+        has_text = False
+        for _, layout, cells in rows:
+            part = None
+            if layout.part and (named := cell_text(cells.get(layout.part))):
+                if part := _part_in(named):
+                    self._has_parts = True
+                    self._note([layout.part])
+                elif self._has_parts:
+                    self._reading.dropped["other_parts"] += 1
+                    continue
+            for record in self._records(layout, cells):
+                record.part, has_text = part, has_text or bool(record.text)
+                yield record
+        if head and not has_text:
+            number, layout, _ = head[0]
+            where = " and ".join(map(repr, layout.columns)) or "its lists"
+            raise UserError(
+                f"{self._reading.name}, {unit} {number}: expected text in {where}, "
+                "and no row has any"
+            )
+
+    def _records(self, layout: Layout, cells: Cells) -> list[Record]:
+        number = next(self._numbers)
+        if layout.reply is not None:
+            return self._exchange(layout, cells, number)
+        if (listed := as_list(cells.get(layout.conversation))) is not None:
+            return self._messages(listed, number)
+        if layout.text is None:
+            text = cell_text(cells.get(layout.conversation))
+            if text and not self._choices.separator:
+                line_break = option("turn_separator", r"\n")
+                raise UnclearData(
+                    f"{self._reading.name}: the column {layout.conversation!r} has text, not lists "
+                    f"of messages: give the mark between its turns, such as {line_break}, or "
+                    f"{option('text_column')} if a row is one turn"
+                )
+            return [Record(text, number)]
+        listed = as_list(cells.get(layout.text))
+        if listed and not (cell_text(cells.get(layout.speaker)) or is_in_pieces(listed)):
+            return self._messages(listed, number)
+        if self._choices.separator and not (layout.speaker or layout.conversation):
+            return [Record(message_text(cells.get(layout.text)), number)]
+        return [self._turn(layout, cells, self._conversation_of(layout, cells, number))]
+
+    def _exchange(self, layout: Layout, cells: Cells, number: int) -> list[Record]:
+        parts = [cells.get(name) for name in layout.prompt]
+        prompt = parts[0] if len(parts) == 1 else " ".join(filter(None, map(cell_text, parts)))
+        reply = cells.get(layout.reply)
+        if (replies := as_list(reply)) and all(isinstance(text, str) for text in replies):
+            # They are alternatives, and do not answer each other.
+            self._reading.dropped["further_replies"] += len(replies) - 1
+            reply = replies[0]
+        records = []
+        for cell in prompt, reply:
+            if (listed := as_list(cell)) and not is_in_pieces(listed):
+                side = self._messages(listed, number)
             else:
-                self.notes.dropped["missing_column"] += 1
+                side = [Record(message_text(cell), number)]
+            if not any(record.text for record in side):
+                return [Record("", number)]
+            records += side
+        return [Record(record.text, number, speaker=record.speaker) for record in records]
 
-    def from_lines(self, lines: Lines) -> Iterator[Row]:
-        """Of a CSV or TSV file."""
-        first_lines, lines = look_ahead(lines)
-        delimiter = self._delimiter(first_lines)
-        if delimiter == "\t" and self._is_plain_text(first_lines):
-            self.notes.format, self.notes.columns_are_guessed = "text", True
-            yield from (
-                (f"line {n}", _WHOLE_LINE, {"1": text}) for n, text in lines if text.strip()
-            )
-            return
-        head, rows = look_ahead(read_rows(lines, delimiter, self.notes.name))
-        if not head:
-            return
-        first = [cells for _, cells in head]
-        widths = list(map(_width, first))
-        widest = widths.index(max(widths))
-        start = self._header_place(first)
-        if start is None and self._has_unusual_header(first[widest:], delimiter):
-            start = widest
-        if start is None:
-            header, columns = None, [str(number + 1) for number in range(max(widths))]
-        else:
-            header, columns = first[start], _column_names(first[start])
-            self.notes.dropped["above_header"] += start
-            rows = islice(rows, start + 1, None)
-
-        place = f"{self.notes.name}, line {head[widest if start is None else start][0]}"
-        if not header and len(columns) == 1 and self.notes.format == "TSV":
-            place += ", which has no tab"
-        sample = [dict(zip(columns, cells, strict=False)) for cells in first]
-        layout = self._layout(tuple(columns)) or self._guess(columns, sample, bool(header), place)
-        needed = {layout.text or layout.conversation, layout.reply, *layout.prompt[:1]}
-        least = max(number for number, name in enumerate(columns, 1) if name in needed)
-        for number, cells in rows:
-            if cells == header:
-                self.notes.dropped["repeated_header"] += 1
-            elif len(cells) < least or any(cells[len(columns) :]):
-                raise UserError(
-                    f"{self.notes.name}, line {number}: found {len(cells)} column(s) in a table of "
-                    f"{len(columns)}; cells are parted by {delimiter!r}, and one that holds that "
-                    "mark or a line break must be in quotes"
-                )
+    def _messages(self, messages: Sequence[Any], number: int) -> list[Record]:
+        records = []
+        for message in messages:
+            if isinstance(message, dict):
+                fields = {str(key): value for key, value in message.items() if value is not None}
+                records.append(self._turn(self._message_layout(tuple(fields)), fields, number))
             else:
-                yield f"line {number}", layout, dict(zip(columns, cells, strict=False))
+                records.append(Record(message_text(message), number))
+        if any(r.time is not None or r.turn is not None or r.parent for r in records):
+            for record in records:  # they may be out of order, so their conversation gets a name
+                record.conversation = str(number)
+                if record.parent is None and self._has_parents:
+                    record.parent = ROOT
+        return records or [Record("", number)]
 
-    def _cells(self, record: Any) -> dict[str, Any]:
-        if isinstance(record, Mapping):
-            return dict(_flattened(record))
-        if not isinstance(record, list | tuple):
-            return {} if record is None else {"1": record}
-        if self.for_pairs and not self.choices.columns:
-            return {"": record}
-        return {str(number): cell for number, cell in enumerate(record, 1)}
+    def _turn(self, layout: Layout, cells: Cells, conversation: int | str) -> Record:
+        record = Record(message_text(cells.get(layout.text)), conversation)
+        record.speaker = cell_text(cells.get(layout.speaker))
+        if layout.time:
+            record.time = " ".join(_time_text(cells.get(n)) for n in layout.time).strip() or None
+        if layout.turn and (found := _TURN_NUMBER.fullmatch(cell_id(cells.get(layout.turn)))):
+            record.turn = float(found[1])
+        if layout.id:
+            record.id = cell_id(cells.get(layout.id))
+        self._has_parents = self._has_parents or bool(layout.parent)
+        if layout.quoted or self._has_parents:
+            parent = cell_id(cells.get(layout.parent or layout.quoted))
+            record.parent = parent or (ROOT if self._has_parents else None)
+        return record
 
-    def _find(self, columns: Sequence[str]) -> Layout | None:
-        return (dialogue_layout if self.for_pairs else sentence_layout)(columns, self.choices)
+    def _conversation_of(self, layout: Layout, cells: Cells, number: int) -> int | str:
+        names = *filter(None, [layout.conversation]), *layout.groups, *layout.scenes
+        key = [cell_id(cells.get(name)) for name in names]
+        # A spreadsheet may name a conversation only in its first row.
+        if any(key) and key != self._key:
+            # A scene's name may come back, and is then another scene.
+            is_scene = names == layout.scenes and not (layout.time or layout.turn)
+            self._key, self._conversation = key, number if is_scene else repr(key)
+        return self._conversation
 
-    def _layout(self, columns: tuple[str, ...]) -> Layout | None:
-        if not (layout := self._find(columns)):
-            return None
-        if layout.passed_over:
-            if not self._has_order_of_preference(layout):
-                raise unclear_columns(self.notes.name, columns, self.choices, self.for_pairs)
-            self.notes.warn(
-                f"took {layout.prompt[0]!r} and {layout.reply!r}, not "
-                f"{', '.join(map(repr, layout.passed_over))}; {option('prompt_column')} and "
-                f"{option('reply_column')} choose otherwise"
-            )
-        self.notes.columns += [name for name in layout.columns if name not in self.notes.columns]
-        return layout
-
-    def _has_order_of_preference(self, layout: Layout) -> bool:
-        """Runs have been trained on these files, which must go on giving the same pairs."""
-        return (
-            self.notes.format in ("TSV", "JSON lines")
-            and bool(layout.prompt)
-            and plain_name(layout.prompt[0]) in (*PROMPT_NAMES, "instruction")
-            and plain_name(layout.reply or "") in REPLY_NAMES
-        )
-
-    def _guess(
-        self, columns: list[str], sample: list[dict[str, Any]], has_names: bool, place: str
-    ) -> Layout:
-        """For a table without a usual name, whose shape leaves only one reading."""
-        layout = None
-        if self.choices.columns:
-            pass
-        elif len(columns) == 1 and (not self.for_pairs or self.choices.separator):
-            layout = Layout(text=columns[0])
-        elif self.for_pairs and not has_names and len(columns) == 2:
-            layout = Layout(prompt=(columns[0],), reply=columns[1])
-            prompts = [row[columns[0]] for row in sample]
-            if all(map(_NAME.fullmatch, prompts)) and 4 * len(set(prompts)) <= len(prompts):
-                self.notes.warn(
-                    f"column 1 is read as prompts; for speakers, give {option('text_column', '2')}"
-                )
-        elif not self.for_pairs and not has_names:
-            running = [name for name in columns if _is_running_text(r.get(name) for r in sample)]
-            if len(running) == 1:
-                layout = Layout(text=running[0])
-                self.notes.warn(
-                    f"no header, so took column {running[0]}, the only one with running text; "
-                    f"{option('text_column')} chooses otherwise"
-                )
-        if not layout:
-            raise unclear_columns(place, columns, self.choices, self.for_pairs, has_names)
-        self.notes.columns, self.notes.columns_are_guessed = layout.columns, True
-        return layout
-
-    def _delimiter(self, lines: list[tuple[int, str]]) -> str:
-        """The one that shows a header; or else the one between the cells."""
-        texts = [line for _, line in lines]
-        if self.notes.format == "TSV" and any("\t" in line for line in texts):
-            return "\t"
-        header_widths = {}
-        for delimiter in DELIMITERS:
-            rows: list[list[str]] = []
-            with suppress(UserError):  # these few lines may end within a cell
-                for _, cells in islice(read_rows(iter(lines), delimiter, ""), _HEADER_ROWS):
-                    rows.append(cells)
-            if (place := self._header_place(rows)) is not None:
-                header_widths[delimiter] = len(rows[place])
-        if header_widths:
-            return max(header_widths, key=header_widths.__getitem__)
-        possible = DELIMITERS if self.notes.format == "CSV" else ""
-        # Commas last, since text between semicolons has them too.
-        in_order = sorted(possible, key=",".__eq__)
-        return next((mark for mark in in_order if parts_columns(texts, mark)), "\t")
-
-    def _is_plain_text(self, lines: list[tuple[int, str]]) -> bool:
-        """Whether it is a sentence a line under a table's name, so that its quotes are text."""
-        texts = [text for _, text in lines if text.strip()]
-        if self.for_pairs or self.choices.columns or any("\t" in text.strip() for text in texts):
+    def _are_conversations(self, items: list[Any]) -> bool:
+        """Whether bare lists hold turns, and are not rows without a header."""
+        if not self._reading.for_pairs or self._choices.columns:
             return False
-        has_header = self._header_place([[text.strip('" ')] for text in texts]) is not None
-        return not (
-            has_header or is_quoted_column(texts, '",' if self.notes.format == "CSV" else '"')
-        )
-
-    def _header_place(self, rows: list[list[str]]) -> int | None:
-        """Of a header that has usual or chosen names."""
-        chosen = {plain_name(name) for name in self.choices.columns.values() if not name.isdigit()}
-        scores = []
-        for place, cells in enumerate(rows[:_HEADER_ROWS]):
-            names = {plain_name(cell) for cell in cells}
-            known = len(names & USUAL_NAMES) + 2 * len(names & chosen)
-            # One usual name may be a label in a row of data.
-            if known > 1 or (known and _are_names(cells) and self._find(_column_names(cells))):
-                scores.append((known, _width(cells), -place))
-        return -max(scores)[2] if scores else None
-
-    def _has_unusual_header(self, rows: list[list[str]], delimiter: str) -> bool:
-        given = self.choices.columns.values()
-        by_number = bool(given) and all(map(str.isdigit, given))
-        if _width(rows[0]) < 2 or not _are_names(rows[0]):
+        # A program that passes tuples of strings means them as turns.
+        rows = [item for item in items if isinstance(item, list)]
+        is_table = len(rows) == len(items) and len(set(map(len, rows))) == 1
+        if any(type(cell) in (int, bool) for i in items if type(i) is tuple for cell in i):
             return False
-        is_pair = self.for_pairs and delimiter == "\t" and _width(rows[0]) == 2 and not given
-        if not (is_pair or by_number):
-            return True
-        if 2 * sum(map(_are_names, rows)) < len(rows):
-            flag = option("prompt_column" if is_pair else next(iter(self.choices.columns)))
-            self.notes.warn(
-                f"the first row, {rows[0][: _width(rows[0])]}, is read as data; "
-                f"if it is a header, give {flag} a name from it"
-            )
-        return False
+        return not is_table or are_turns(list(zip(*rows, strict=True)))
+
+    def _string(self, item: Any, place: str) -> str:
+        if isinstance(item, list | tuple | Mapping):
+            raise UserError(f"{self._reading.name}, {place}: expected a string, like those before")
+        return cell_text(item)
+
+    def _note(self, columns: list[str]) -> None:
+        self._reading.columns += [name for name in columns if name not in self._reading.columns]
 
 
-def _width(cells: list[str]) -> int:
-    """Without the empty cells at the end, which spreadsheets add."""
-    return max((number for number, cell in enumerate(cells, 1) if cell), default=0)
+def _cells(item: Any, is_conversation: bool) -> dict[str, Any]:
+    if isinstance(item, Mapping):
+        return dict(_flattened(item))
+    if not isinstance(item, list | tuple):
+        return {} if item is None else {"1": item}
+    return {"": item} if is_conversation else {str(n): cell for n, cell in enumerate(item, 1)}
 
 
-def _are_names(cells: list[str]) -> bool:
-    return all(_NAME.fullmatch(cell) for cell in cells if cell)
-
-
-def _is_running_text(cells: Iterable[Any]) -> bool:
-    texts = [text for text in map(cell_text, cells) if text]
-    phrases = sum(len(text.split()) > 1 and any(map(str.isalpha, text)) for text in texts)
-    return 2 * phrases > len(texts)
-
-
-def _column_names(header: list[str]) -> list[str]:
-    names: dict[str, None] = {}
-    for number, cell in enumerate(header, 1):
-        name = cell or str(number)
-        names[f"{name} ({number})" if name in names else name] = None
-    return list(names)
-
-
-def _flattened(record: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+def _flattened(item: Cells) -> Iterator[tuple[str, Any]]:
     """{"translation": {"en": ...}} has the column translation.en."""
-    for name, cell in record.items():
+    # pandas numbers the columns that have no name from 0, and a flag numbers them from 1.
+    starts_at_zero = "0" in item or 0 in item
+    for key, cell in item.items():
+        name = str(int(key) + 1) if starts_at_zero and str(key).isdecimal() else str(key)
         if isinstance(cell, dict) and cell:
             yield from ((f"{name}.{inner}", value) for inner, value in cell.items())
         else:
-            yield str(name) or "unnamed", cell
+            yield name or "unnamed", cell
+
+
+def _time_text(cell: Any) -> str:
+    if isinstance(cell, timedelta):
+        return str(cell.total_seconds())
+    is_missing = type(cell).__name__ == "NaTType"
+    return cell.isoformat() if isinstance(cell, date | time) and not is_missing else cell_text(cell)

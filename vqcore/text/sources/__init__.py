@@ -1,0 +1,1 @@
+"""Where text comes from: files, folders, archives, lists and the built-in corpora."""

@@ -6,9 +6,10 @@ import torch
 
 from vqcore import hierarchical_cross_entropy, kmeans, lloyd, nearest, quantize, seed_centroids
 from vqcore.nn import HierarchicalSoftmax
-from vqcore.ops.arguments import MAX_CODES, MAX_DIM, MAX_ELEMENTS
+from vqcore.ops.arguments import MAX_CODES
 from vqcore.ops.softmax import top_words
 from vqcore.ops.sums import cluster_sums
+from vqcore.rows.arrays import MAX_DIM, MAX_ELEMENTS
 
 ROWS, ELEMENTS = f"may have at most {MAX_CODES} rows", f"may have at most {MAX_ELEMENTS} elements"
 

@@ -11,15 +11,14 @@ from torch import Tensor, nn
 from vqcore.nn._allocation import SelfInitialising, initialise_
 from vqcore.ops.arguments import (
     MAX_CODES,
-    MAX_DIM,
-    check_elements,
     integer_argument,
     real_argument,
 )
 from vqcore.ops.extension import without_autocast, working_dtype
 from vqcore.ops.softmax import hierarchical_cross_entropy, top_words
-from vqcore.ops.validation import check_readable, check_shape
+from vqcore.ops.validation import check_shape
 from vqcore.rows import Array, Data, as_rows, as_tensor
+from vqcore.rows.arrays import MAX_DIM, check_elements, check_readable
 
 # The most log-probabilities that `sample` holds at once.
 _SAMPLE_ELEMENTS = 1 << 24

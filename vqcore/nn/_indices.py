@@ -6,8 +6,8 @@ from torch import Tensor
 from vqcore.nn._tracing import is_exporting_onnx
 from vqcore.ops.arguments import MAX_INT64
 from vqcore.ops.indices import checked_indices
-from vqcore.ops.validation import check_readable
 from vqcore.rows import Array, as_tensor
+from vqcore.rows.arrays import check_readable
 
 
 def index_argument(value: Array, device: torch.device | None = None) -> Tensor:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from vqcore.nn._quantizer import Quantizer, without_masked
-from vqcore.ops.arguments import check_elements
 from vqcore.ops.extension import without_autocast
+from vqcore.rows.arrays import check_elements
 
 
 class QuantizerOutput(NamedTuple):

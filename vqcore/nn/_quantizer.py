@@ -8,8 +8,8 @@ from torch import Tensor
 
 from vqcore.nn._allocation import SelfInitialising
 from vqcore.nn._tracing import without_tracer_warnings
-from vqcore.ops.validation import check_readable
 from vqcore.rows import Array, Data, as_rows, as_tensor
+from vqcore.rows.arrays import check_readable
 
 AnyQuantizer = TypeVar("AnyQuantizer", bound="Quantizer")
 

@@ -17,10 +17,11 @@ from vqcore.nn._settings import check_share, checked_codes, checked_sizes
 from vqcore.nn._tracing import is_eager, is_exporting_onnx, is_traced, known_shape
 from vqcore.nn._utilization import Utilization, stacked
 from vqcore.nn._vector_quantizer import VectorQuantizer
-from vqcore.ops.arguments import check_elements, integer_argument
+from vqcore.ops.arguments import integer_argument
 from vqcore.ops.extension import is_transformed, working_dtype
 from vqcore.ops.residual import MAX_BEAM
 from vqcore.rows import Array, Data, as_tensor
+from vqcore.rows.arrays import check_elements
 
 # Far more than any codec has, and few enough modules to build in a moment.
 MAX_QUANTIZERS = 4096

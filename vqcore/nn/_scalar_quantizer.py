@@ -12,8 +12,9 @@ from vqcore.nn._layout import QuantizerOutput, RowLayout, projections
 from vqcore.nn._quantizer import unflattened, widened, without_masked
 from vqcore.nn._tracing import is_eager, without_tracer_warnings
 from vqcore.nn._utilization import RecentIndices, Utilization, utilization_of
-from vqcore.ops.arguments import MAX_CODES, MAX_ELEMENTS, integer_argument
+from vqcore.ops.arguments import MAX_CODES, integer_argument
 from vqcore.rows import Array, Data
+from vqcore.rows.arrays import MAX_ELEMENTS
 
 MAX_BITS = 62  # so that the number of codes fits int64
 

@@ -7,15 +7,13 @@ from torch import Tensor
 
 from vqcore.ops.arguments import (
     MAX_CODES,
-    MAX_DIM,
-    MAX_ELEMENTS,
     MAX_INT64,
-    check_elements,
     integer_argument,
     real_argument,
 )
-from vqcore.ops.validation import check_readable, check_shape
+from vqcore.ops.validation import check_shape
 from vqcore.rows import Array, as_tensor
+from vqcore.rows.arrays import MAX_DIM, MAX_ELEMENTS, check_elements, check_readable
 
 _RESERVOIR_ROWS_PER_CODE = 64
 

@@ -6,9 +6,6 @@ from typing import Any, cast
 
 import torch
 
-from vqcore.rows.arrays import MAX_DIM, MAX_ELEMENTS, Array, check_elements  # noqa: F401
-from vqcore.rows.arrays import as_tensor as tensor_argument  # noqa: F401
-
 MAX_CODES = 2**31 - 1024  # K, and the k of k-means. csrc/common/params.h says why.
 MAX_INT64 = 2**63 - 1  # what an op's `int` holds
 

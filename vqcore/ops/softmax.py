@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from vqcore.ops.arguments import MAX_INT64, Array, integer_argument, tensor_argument
+from vqcore.ops.arguments import MAX_INT64, integer_argument
 from vqcore.ops.batching import register_loop
 from vqcore.ops.extension import define_op, is_transformed, library, working_dtype
 from vqcore.ops.validation import check_devices
+from vqcore.rows import Array, as_tensor
 
 # In the order of Reduction, in csrc/common/softmax_params.h.
 _REDUCTIONS = ("none", "mean", "sum")
@@ -187,13 +188,13 @@ def hierarchical_cross_entropy(
     elif torch.compiler.is_compiling() and not is_transformed():
         op = torch.ops.vqcore.hierarchical_cross_entropy
     return op(
-        tensor_argument(hidden, "hidden"),
-        tensor_argument(target, "target"),
-        tensor_argument(class_weight, "class_weight"),
-        tensor_argument(word_weight, "word_weight"),
-        tensor_argument(word_class, "word_class"),
-        class_bias=None if class_bias is None else tensor_argument(class_bias, "class_bias"),
-        word_bias=None if word_bias is None else tensor_argument(word_bias, "word_bias"),
+        as_tensor(hidden, "hidden"),
+        as_tensor(target, "target"),
+        as_tensor(class_weight, "class_weight"),
+        as_tensor(word_weight, "word_weight"),
+        as_tensor(word_class, "word_class"),
+        class_bias=None if class_bias is None else as_tensor(class_bias, "class_bias"),
+        word_bias=None if word_bias is None else as_tensor(word_bias, "word_bias"),
         reduction=reduction,
         ignore_index=integer_argument(ignore_index, "ignore_index", -MAX_INT64 - 1, MAX_INT64),
     )

@@ -91,6 +91,15 @@ def test_a_second_call_redoes_only_what_is_missing(root, monkeypatch, capsys):
     assert out.strip() == (root / "out/report.md").read_text().strip()
 
 
+def test_the_runs_still_to_come_take_the_settings_of_those_that_have_begun(root):
+    assert reproduce(root, "--only=language-model", "--encoding=latin-1", out="begun") == 0
+    words = [f"--data={root / 'toy.txt'}", f"--out={root / 'begun'}", "--device=cpu"]
+    assert main(["reproduce", "sentences", *words, "--only=kmeans"]) == 0
+    config = json.loads((root / "begun/kmeans/config.json").read_text())
+    assert config["settings"].items() >= (TINY | {"use_length": True}).items()
+    assert config["reading"] == {"encoding": "latin-1"}
+
+
 def test_one_run_alone_gives_a_report_of_what_there_is(root):
     assert reproduce(root, "--only=language-model", out="alone") == 0
     report = (root / "alone/report.md").read_text()

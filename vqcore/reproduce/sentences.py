@@ -70,7 +70,7 @@ def _settings_so_far(plan: list[Experiment], out: Path, preset: str) -> dict[str
     for experiment in plan:
         stored = RunFolder(out / experiment.name).begun(_kind(experiment).name, Settings)
         if stored and stored.preset == preset:
-            own = asdict(stored.settings)
+            own = asdict(stored.settings) | stored.reading
             settings |= {name: own[name] for name in own if name not in experiment.overrides}
     return settings
 

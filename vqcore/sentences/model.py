@@ -54,6 +54,7 @@ class SentenceVQVAE(nn.Module):
             decay=settings.ema_decay,
             init="random",
             restart_after=None,
+            warmup=False,
         )
         if settings.method == "stochastic":
             self.posterior = Posterior()

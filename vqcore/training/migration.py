@@ -17,4 +17,6 @@ def from_format_1(config: dict[str, Any]) -> dict[str, Any]:
     settings = _UNSTATED_IN_FORMAT_1.get(config["kind"], {}) | config["settings"]
     data = dict(config["data"])
     reading = data.pop("reading", {})
+    if data.get("broken_files"):  # a dialogue run left those out unasked
+        reading = reading | {"skip_unreadable": True}
     return config | {"preset": None, "settings": settings, "reading": reading, "data": data}

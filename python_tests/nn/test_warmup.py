@@ -4,7 +4,7 @@ import pytest
 import torch
 from quantizer_helpers import assert_same, gaussian, seeded, state_of
 
-from vqcore.nn import ResidualQuantizer, VectorQuantizer, _warmup
+from vqcore.nn import ResidualQuantizer, VectorQuantizer, _training_ops, _warmup
 
 
 @pytest.mark.parametrize("stages", [1, 2])
@@ -20,12 +20,37 @@ def test_young_codes_keep_up_with_rows_that_move_and_spread(stages):
     assert live > 24 > 8 > slow_live and error < slow_error / 4
 
 
-def test_the_pace_reaches_the_default_settings_and_never_passes_lower_ones():
-    rows = torch.tensor(10**6)
-    assert _warmup.decay(1, 0.99) == 0.99 and _warmup.patience(1, 100, rows, 8) == 100
-    assert _warmup.decay(_warmup.CALLS, 0.1) == 0.1
-    assert _warmup.patience(_warmup.CALLS, 1, rows, 8) == 1
-    assert _warmup.patience(_warmup.CALLS, 100, torch.tensor(64), 4096) == 100
+def test_the_pace_ends_at_the_default_settings():
+    decay, patience = _warmup.pace(1, torch.tensor(10**6), 8)
+    assert 0.99 <= decay < 0.991 and 100 <= patience < 110
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (200, {"decay": 0.5, "restart_after": 2}),
+        (200, {"decay": 1, "restart_after": None}),
+        (1, {}),
+    ],
+    ids=["quick settings", "fixed codes", "small batches"],
+)
+def test_it_is_never_slower_than_the_settings_nor_quicker_than_rows_come(rows, options):
+    warm, plain = (seeded(4, 32, warmup=warmup, **options) for warmup in (True, False))
+    for step in range(50):
+        for quantizer in warm, plain:
+            quantizer(gaussian(rows, 4, seed=step) + step)
+    assert_same(warm.codebook, plain.codebook)
+
+
+def test_a_call_reads_nothing_from_its_device():
+    quantizer = seeded(4, 8)
+    quantizer(gaussian(20, 4))
+    state = [tensor.to("meta") for tensor in quantizer.buffers()]  # any read would raise
+    x, indices = torch.empty(20, 4, device="meta"), torch.empty(20, dtype=int, device="meta")
+    countdown = torch.tensor(_warmup.CALLS)
+    _training_ops._before_search(state, countdown, x, None, False, False, True)
+    _training_ops._after_search(state, countdown, x, x, indices, 0.99, True, 100, None, False)
+    assert countdown == _warmup.CALLS - 1
 
 
 def test_it_ends_and_counts_only_calls_that_keep_a_row(device, monkeypatch):

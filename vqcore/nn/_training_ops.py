@@ -68,14 +68,17 @@ def _after_search(
     calls_left = int(started) - 1 if started and not rows.is_cpu else -int(own.rows_needed)
     if calls_left < 0:
         return
+    used_decay: float | Tensor = decay
     patience: int | Tensor | None = restart_after
     if calls_left:
         kept = ranks.all_reduce((indices >= 0).sum())
         own.rows_needed.add_(kept > 0).clamp_max_(0)
-        decay = _warmup.decay(calls_left, decay)
+        young_decay, young_patience = _warmup.pace(calls_left, kept, own.idle_steps.numel())
+        if decay < 1:  # 1 asks for codes that stay
+            used_decay = young_decay.clamp_max(decay)
         if restart_after:
-            patience = _warmup.patience(calls_left, restart_after, kept, own.idle_steps.numel())
-    longest_idle = _updates.average(own, rows, indices, decay, moves_codes, ranks)
+            patience = young_patience.clamp_max(restart_after)
+    longest_idle = _updates.average(own, rows, indices, used_decay, moves_codes, ranks)
     if patience is not None and (longest_idle is None or longest_idle >= patience):
         _updates.restart(own, rows, quantized, indices, patience, ranks)
     if refit_every:

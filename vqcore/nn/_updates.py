@@ -101,7 +101,12 @@ def start(
 
 
 def average(
-    state: State, rows: Tensor, indices: Tensor, decay: float, moves_codes: bool, ranks: Ranks
+    state: State,
+    rows: Tensor,
+    indices: Tensor,
+    decay: float | Tensor,
+    moves_codes: bool,
+    ranks: Ranks,
 ) -> int | None:
     """One moving-average step. Returns the longest idle time, unless that would stall a device.
 
@@ -114,7 +119,7 @@ def average(
     if not moves_codes:
         rows = rows[..., :1]  # only the counts are needed
     if (
-        (rows.is_cpu or rows.is_cuda)
+        (rows.is_cpu or (rows.is_cuda and not isinstance(decay, Tensor)))
         and ranks.size == 1
         and torch.promote_types(rows.dtype, dtype) == torch.float32
         and codebook.is_contiguous()
@@ -122,7 +127,8 @@ def average(
         moved = codebook if moves_codes else None
         if moves_codes:
             torch.autograd.graph.increment_version(codebook)
-        longest = moving_averages(rows, indices, moved, weights, recent_counts, idle_steps, decay)
+        statistics = weights, recent_counts, idle_steps
+        longest = moving_averages(rows, indices, moved, *statistics, float(decay))
         return int(longest) if rows.is_cpu else None
 
     sums, counts = cluster_sums(rows, indices, codebook.shape[-2])

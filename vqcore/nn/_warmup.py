@@ -13,17 +13,13 @@ _GROWTH = 0.02  # of the memory and the patience, in calls per call
 _FIRST_MEMORY = 3
 _FIRST_PATIENCE = 2
 
-# In small batches even a good code is often idle, so wait until an average one had this many rows.
+# In small batches a code seldom gets a row, so the two also span this many of an average code's.
+_REMEMBERED_ROWS = 4
 _MISSED_ROWS = 8
 
 
-def decay(calls_left: int, most: float) -> float:
-    """A `most` of 1 asks for codes that stay, and is kept."""
-    memory = _FIRST_MEMORY + _GROWTH * (CALLS - calls_left)
-    return most if most == 1 else min(most, 1 - 1 / memory)
-
-
-def patience(calls_left: int, most: int, rows: Tensor, codes: int) -> Tensor:
-    """For a call that kept this many `rows`, for so many `codes`."""
-    calls = _FIRST_PATIENCE + int(_GROWTH * (CALLS - calls_left))
-    return (calls + _MISSED_ROWS * codes // rows.clamp_min(1)).clamp_max(most)
+def pace(calls_left: int, rows: Tensor, codes: int) -> tuple[Tensor, Tensor]:
+    """The decay and the patience of a call that kept this many `rows`, for so many `codes`."""
+    grown, calls_per_row = _GROWTH * (CALLS - calls_left), codes / rows.clamp_min(1).double()
+    memory = (_REMEMBERED_ROWS * calls_per_row).clamp_min(_FIRST_MEMORY + grown)
+    return 1 - 1 / memory, (_MISSED_ROWS * calls_per_row).long() + _FIRST_PATIENCE + int(grown)

@@ -24,13 +24,17 @@ def _tensors(value: object) -> list[Tensor]:
     return [value] if isinstance(value, _ReadOnly) else []
 
 
+def _is_view(tensor: Tensor, sources: list[Tensor]) -> bool:
+    return any(torch._C._is_alias_of(tensor, s) for s in sources)  # type: ignore[attr-defined]
+
+
 def _guarded(result: Any, sources: list[Tensor]) -> Any:
     """Views stay read-only, and anything computed is a plain tensor."""
     if type(result) in (list, tuple):
         return type(result)(_guarded(part, sources) for part in result)
     if isinstance(result, np.ndarray) and isinstance(result.base, Tensor):
-        result.flags.writeable = not any(torch._C._is_alias_of(result.base, s) for s in sources)
-    elif type(result) is Tensor and any(torch._C._is_alias_of(result, s) for s in sources):
+        result.flags.writeable = not _is_view(result.base, sources)
+    elif type(result) is Tensor and _is_view(result, sources):
         return read_only(result)
     return result
 
@@ -55,5 +59,5 @@ class _ReadOnly(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone()
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(self.clone())

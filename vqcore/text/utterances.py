@@ -5,8 +5,9 @@ Stored vocabularies depend on `split_utterance` staying as it is.
 
 import re
 from collections.abc import Sequence
+from operator import itemgetter
 
-from vqcore.text.tokenizer import split_raw, split_tokenized
+from vqcore.text.tokenizer import spaced_tokens, split_raw, split_tokenized
 
 # Corpora that were tokenized with their markup in place have "< i >" and "{ y : i}".
 _NOT_SPEECH = re.compile(
@@ -25,7 +26,10 @@ _LEAD_IN = re.compile(r"(?:[\s\u2010-\u2015]|-(?!\d)|>>|\.\.\.|\([^()]{0,200}\))
 _ELLIPSES = re.compile(r"(?:\.{2,} ?|\u2026 ?)+")
 
 # What the tokenizers of OPUS took apart: "don' t", "it ' s", "o' clock", "year- old".
-_PARTED_CLITIC = re.compile(r"""(?<=\w)(?: ?' ?|" )(t|s|m|d|re|ve|ll|il)\b(?!')""")
+# A pattern that opens with its marks, and only then looks behind, is found much faster.
+_PARTED_CLITIC = re.compile(
+    r"""(?: (?<=\w )' ?|'(?<=\w') ?|"(?<=\w") )(t|s|m|d|re|ve|ll|il)\b(?!')"""
+)
 _PARTED_WORD = re.compile(r"""(\b(?:[cdjlmnosty]|ma|qu)'|(?<=\w)-) (?=\w)""")
 
 _NO_SPACE_BEFORE = re.compile(r"[.,!?;:%)\]]+|n't|'(?:s|m|d|re|ve|ll)")
@@ -49,8 +53,8 @@ def split_utterance(line: str) -> list[str]:
         # "I'il" is how character recognition reads "I'll" off a DVD.
         line = _PARTED_CLITIC.sub(lambda match: "'" + match[1].replace("il", "ll"), line)
     if "' " in line or "- " in line:
-        line = _PARTED_WORD.sub(r"\1", line)
-    return split_raw(line)
+        line = _PARTED_WORD.sub(itemgetter(1), line)
+    return " ".join(map(spaced_tokens, line.split())).split() if line.isascii() else split_raw(line)
 
 
 def without_markup(line: str) -> str:

@@ -1,10 +1,10 @@
 """Which files of a folder or an archive are the corpus."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from vqcore.errors import UserError
 from vqcore.text.choices import Choices, UnclearData
@@ -77,7 +77,8 @@ def _with_archives_opened(
             sources.append(source)
         else:
             sources += [
-                replace(s, member=(source.member or Path()) / str(s.member)) for s in inside
+                replace(s, member=(source.member or PurePosixPath()) / str(s.member))
+                for s in inside
             ]
     return sources
 
@@ -126,7 +127,9 @@ def _judge(source: Source, reading: Reading) -> str:
 def _check_size(sources: list[Source], room: int, for_pairs: bool) -> None:
     """Sentences are held in memory, so their plain files count too."""
     for source in sources:
-        passes = [map(len, source.chunks())] if source.is_packed or not for_pairs else []
+        passes: list[Iterator[int]] = []
+        if source.is_packed or not for_pairs:
+            passes.append(map(len, source.chunks()))
         if format_by_name(source) is FORMATS["parquet"]:
             passes.append(parquet.unpacked_sizes(source, room))
         size = 0

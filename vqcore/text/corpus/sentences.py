@@ -98,7 +98,7 @@ def read_sentences(data: Data, choices: Choices) -> tuple[dict[str, list[str]], 
     found: list[tuple[File, dict[str, list[str]]]] = []
     with open_dataset(data, choices, for_pairs=False) as dataset:
         dataset.read(dataset.files, lambda file: found.append((file, _sentences(file))), True)
-    parts = defaultdict(list)
+    parts: dict[str, list[str]] = defaultdict(list)
     # Sorted by name, so that a folder and an archive of it give the same corpus.
     for _, sentences in sorted(found, key=lambda each: (each[0].name, each[0].reading.name)):
         for part, lines in sentences.items():

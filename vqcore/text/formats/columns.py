@@ -147,7 +147,11 @@ def message_layout(keys: Sequence[str], choices: Choices) -> Layout:
 
 
 def guess_layout(
-    columns: list[str], rows: list[Mapping[str, Any]], has_names: bool, reading: Reading, place: str
+    columns: list[str],
+    rows: Sequence[Mapping[str, Any]],
+    has_names: bool,
+    reading: Reading,
+    place: str,
 ) -> Layout:
     """For a table without a usual name, if its shape leaves only one reading."""
     part = _first(_among(columns, _PARTS))

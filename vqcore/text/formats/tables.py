@@ -45,7 +45,9 @@ class Table:
             self._note(layout.columns)
         return layout
 
-    def guess(self, columns: list[str], rows: list[Cells], has_names: bool, place: str) -> Layout:
+    def guess(
+        self, columns: list[str], rows: Sequence[Cells], has_names: bool, place: str
+    ) -> Layout:
         layout = guess_layout(columns, rows, has_names, self._reading, place)
         self._note(layout.columns)
         return layout

@@ -37,8 +37,8 @@ class Folders:
         if ARCHIVE_ENDING.search(path.name):
             with unpacking(str(path)):
                 entries = self._entries(self._archive(path))
-            openers = {name: partial(self._member, path, entry) for name, entry in entries.items()}
-            return _members(path, openers, in_archive=True)
+            members = {name: partial(self._member, path, entry) for name, entry in entries.items()}
+            return _members(path, members, in_archive=True)
         if path.is_file():
             return [Source.at(path)]
         content = Source.at(path).read()  # a pipe, which can be read only once

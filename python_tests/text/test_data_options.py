@@ -142,3 +142,18 @@ def test_a_list_trains_and_resumes(tmp_path, no_plots, model):
 def test_what_is_no_list_of_text_is_refused(report_of, data):
     with pytest.raises(TypeError, match=r"data(\[0\])? must be"):
         report_of(data)
+
+
+@pytest.mark.parametrize(
+    "model, content, flag",
+    [
+        ("sentences", "It is late. We go.\n" * 30, "--no-split-sentences"),
+        ("dialogue", table([("left", "right"), *PAIRS], "\t"), "--no-header"),
+        ("sentences", table(PAIRS, "\t"), "--format txt"),
+    ],
+    ids=range(3),
+)
+def test_a_stop_names_a_flag_that_gets_past_it(tmp_path, capsys, model, content, flag):
+    command = [model, "train", f"--data={write(tmp_path, {'a.txt': content})}", "--dry-run"]
+    assert main(command) == 1 and flag in capsys.readouterr().err
+    assert main([*command, *flag.split()]) == 0

@@ -39,17 +39,18 @@ _CLIPPED_WORDS = ("bout", "cause", "cos", "em", "til")
 
 def split_utterance(line: str) -> list[str]:
     """The lower-case tokens of what is said, the same for raw and for tokenized text."""
-    line = " ".join(split_tokenized(line)).lower()
     # Each rule is tried only on a line that has its sign, which makes the whole much faster.
-    if not line.isascii() or "`" in line:
-        line = line.translate(_PLAIN_MARKS)
+    if line.isascii() and line.isprintable() and "  " not in line and "`" not in line:
+        line = line.strip().lower()
+    else:
+        line = " ".join(split_tokenized(line)).lower().translate(_PLAIN_MARKS)
     if _SIGN_OF_MARKUP.search(line):
         line = _NOT_SPEECH.sub(" ", line)
     if ".." in line or "\u2026" in line:
         line = _ELLIPSES.sub("... ", line)
     if not line[:1].isalnum():
         line = _LEAD_IN.sub("", line, count=1)
-    if "' " in line or " '" in line or '" ' in line or "'il" in line:
+    if '" ' in line or ("'" in line and ("' " in line or " '" in line or "'il" in line)):
         # "I'il" is how character recognition reads "I'll" off a DVD.
         line = _PARTED_CLITIC.sub(lambda match: "'" + match[1].replace("il", "ll"), line)
     if "' " in line or "- " in line:

@@ -19,16 +19,13 @@ class Fingerprint:
         self._count = 0
 
     def add(self, sentences: list[list[str]]) -> None:
-        texts = [" ".join(tokens).encode() + b"\n" for tokens in sentences]
-        self._whole.update(b"".join(texts))
+        texts = list(map(" ".join, sentences))
+        self._whole.update(("\n".join(texts) + "\n").encode())
         self._count += len(texts)
         if self._count >= _SKETCH_SIZE:
-            long = (
-                t
-                for t, tokens in zip(texts, sentences, strict=True)
-                if len(tokens) >= _LONG_SENTENCE
-            )
-            self._long.update(hashlib.blake2b(text, digest_size=8).digest() for text in long)
+            for text, tokens in zip(texts, sentences, strict=True):
+                if len(tokens) >= _LONG_SENTENCE:
+                    self._long.add(hashlib.blake2b(f"{text}\n".encode(), digest_size=8).digest())
             self._long = set(heapq.nsmallest(_SKETCH_SIZE, self._long))
 
     def hashes(self) -> list[bytes]:
@@ -40,12 +37,14 @@ class SeenFilms:
     def __init__(self) -> None:
         # With no name, SQLite keeps a small cache in memory and the rest in a temporary file.
         self.database = sqlite3.connect("")
-        self.database.execute("CREATE TABLE seen (hash BLOB PRIMARY KEY, film) WITHOUT ROWID")
+        self._cursor = self.database.execute(
+            "CREATE TABLE seen (hash BLOB PRIMARY KEY, film) WITHOUT ROWID"
+        )
 
     def add(self, hashes: list[bytes], film: int) -> int | None:
         """The earlier film of which this is a copy, or None if it is new and now known."""
         insert = "INSERT OR IGNORE INTO seen VALUES (?, ?)"
-        if len(hashes) == 1 and self.database.execute(insert, (hashes[0], film)).rowcount:
+        if len(hashes) == 1 and self._cursor.execute(insert, (hashes[0], film)).rowcount:
             return None
         query = f"SELECT hash, film FROM seen WHERE hash IN ({','.join('?' * len(hashes))})"
         owners = dict(self.database.execute(query, hashes))

@@ -129,10 +129,11 @@ class Scan:
         fingerprint = None
         end = paired_end = sizes[0]  # of all the ids, and of those that are in a pair
         prompt_length = 0
+        longest, add_ids, add_pair = self._max_length + 1, ids.tail.fromlist, pairs.tail.fromlist
         for turn in turns:
             tokens = split_utterance(turn.text)
             length = len(tokens) + 1
-            is_too_long = length > self._max_length + 1
+            is_too_long = length > longest
             if is_too_long or turn.parent == ROOT:
                 dropped["unpaired"] += end > paired_end
                 ids.cut(end := paired_end)
@@ -149,9 +150,9 @@ class Scan:
             if is_too_long:
                 dropped["too_long"] += 1
                 continue
-            ids.tail.extend([*map(id_of, tokens), EOS])
+            add_ids([*map(id_of, tokens), EOS])
             if prompt_length:
-                pairs.tail.extend((end - prompt_length, prompt_length, length, film, part))
+                add_pair([end - prompt_length, prompt_length, length, film, part])
                 paired_end = end + length
             end, prompt_length = end + length, length
         if end > paired_end:

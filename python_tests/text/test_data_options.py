@@ -149,7 +149,7 @@ def test_what_is_no_list_of_text_is_refused(report_of, data):
     [
         ("sentences", "It is late. We go.\n" * 30, "--no-split-sentences"),
         ("dialogue", table([("left", "right"), *PAIRS], "\t"), "--no-header"),
-        ("sentences", table(PAIRS, "\t"), "--format txt"),
+        ("sentences", "so it\tgoes on\n" * 30, "--format txt"),
     ],
     ids=range(3),
 )

@@ -37,13 +37,13 @@ def split_tokenized(line: str) -> list[str]:
 
 def split_raw(line: str) -> list[str]:
     """Lower-case, and split off punctuation and English clitics: "Isn't it?" -> is n't it ?"""
-    return " ".join(map(spaced_tokens, split_tokenized(line))).split()
+    return [token for word in split_tokenized(line) for token in tokens_of(word)]
 
 
 @lru_cache(1 << 16)
-def spaced_tokens(word: str) -> str:
+def tokens_of(word: str) -> tuple[str, ...]:
     """The tokens of what stands between two spaces. No rule looks across a space."""
-    return " ".join(_TOKEN.findall(word.lower().translate(_PLAIN_QUOTES)))
+    return tuple(_TOKEN.findall(word.lower().translate(_PLAIN_QUOTES)))
 
 
 def split_to_match(line: str, known: Container[str]) -> list[str]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from operator import itemgetter
 
-from vqcore.text.tokenizer import spaced_tokens, split_raw, split_tokenized
+from vqcore.text.tokenizer import split_tokenized, tokens_of
 
 # Corpora that were tokenized with their markup in place have "< i >" and "{ y : i}".
 _NOT_SPEECH = re.compile(
@@ -55,7 +55,10 @@ def split_utterance(line: str) -> list[str]:
         line = _PARTED_CLITIC.sub(lambda match: "'" + match[1].replace("il", "ll"), line)
     if "' " in line or "- " in line:
         line = _PARTED_WORD.sub(itemgetter(1), line)
-    return " ".join(map(spaced_tokens, line.split())).split() if line.isascii() else split_raw(line)
+    tokens: list[str] = []
+    for word in line.split() if line.isascii() else split_tokenized(line):
+        tokens += tokens_of(word)
+    return tokens
 
 
 def without_markup(line: str) -> str:

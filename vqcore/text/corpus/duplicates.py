@@ -15,18 +15,18 @@ _SHARED_BY_UPLOADS = 12
 class Fingerprint:
     def __init__(self) -> None:
         self._whole = hashlib.blake2b(digest_size=16)
-        self._long: set[bytes] = set()
-        self._count = 0
+        self._long: list[bytes] = []
 
     def add(self, sentences: list[list[str]]) -> None:
         texts = list(map(" ".join, sentences))
         self._whole.update(("\n".join(texts) + "\n").encode())
-        self._count += len(texts)
-        if self._count >= _SKETCH_SIZE:
-            for text, tokens in zip(texts, sentences, strict=True):
-                if len(tokens) >= _LONG_SENTENCE:
-                    self._long.add(hashlib.blake2b(f"{text}\n".encode(), digest_size=8).digest())
-            self._long = set(heapq.nsmallest(_SKETCH_SIZE, self._long))
+        if self._long or len(texts) >= _SKETCH_SIZE:
+            long = {
+                hashlib.blake2b(f"{text}\n".encode(), digest_size=8).digest()
+                for text, tokens in zip(texts, sentences, strict=True)
+                if len(tokens) >= _LONG_SENTENCE
+            }
+            self._long = heapq.nsmallest(_SKETCH_SIZE, long.union(self._long))
 
     def hashes(self) -> list[bytes]:
         """That of the whole, and the sketch unless the conversation is too short to have one."""
@@ -37,6 +37,7 @@ class SeenFilms:
     def __init__(self) -> None:
         # With no name, SQLite keeps a small cache in memory and the rest in a temporary file.
         self.database = sqlite3.connect("")
+        self.database.execute("PRAGMA cache_size = -16384")  # KiB: half a million conversations
         self._cursor = self.database.execute(
             "CREATE TABLE seen (hash BLOB PRIMARY KEY, film) WITHOUT ROWID"
         )

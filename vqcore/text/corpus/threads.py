@@ -50,7 +50,8 @@ ORDER BY root, child != root, child"""
 def in_order(records: Records, reading: Reading) -> Records:
     """Records that need no sorting pass straight through."""
     for record in records:
-        if _needs_sorting(record):
+        is_placed = record.time is not None or record.turn is not None
+        if is_placed or record.id is not None or record.parent or type(record.conversation) is str:
             break
         yield record
     else:
@@ -58,12 +59,6 @@ def in_order(records: Records, reading: Reading) -> Records:
     # With no name, SQLite keeps a small cache in memory and the rest in a temporary file.
     with closing(sqlite3.connect("")) as database:
         yield from _Threads(database, reading).sorted(chain([record], records))
-
-
-def _needs_sorting(record: Record) -> bool:
-    return type(record.conversation) is str or not (
-        record.time is None and record.turn is None and record.id is None and not record.parent
-    )
 
 
 class _Threads:

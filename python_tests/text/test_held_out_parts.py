@@ -72,6 +72,9 @@ def test_train_and_test_alone_are_kept_apart_in_every_format(tmp_path, report_of
         ("corpus.txt", "test.txt", "test"),
         ("reviews.txt", "reviews_test.txt", "test"),
         ("a.txt", "test/a.txt", "test"),
+        ("ReviewsTrain.txt", "ReviewsTest.txt", "test"),
+        ("corpus.txt", "Test set.txt", "test"),
+        ("train.txt", "held-out.txt", "test"),
         ("dev/corpus.txt", "dev/my_holdout.txt", "test"),
     ],
 )
@@ -106,6 +109,32 @@ def test_json_may_have_a_key_for_each_part(tmp_path, report_of):
     parts = {"train": TRAINING, "test": TEST}
     whole = {name: json.loads(saved("a.json", pairs)) for name, pairs in parts.items()}
     assert_kept_apart(report_of(write(tmp_path, {"a.json": json.dumps(whole)})))
+
+
+@both_models
+def test_a_corpus_that_is_there_in_two_formats_counts_once(tmp_path, report_of):
+    write(tmp_path, {name: saved(name, TRAINING) for name in ("a.csv", "b.jsonl")})
+    report = report_of(tmp_path)
+    assert report["parts"] == {"train": 36, "valid": 2, "test": 2}
+    assert report["dropped"] == {"repeated_films": 1}
+
+
+@both_models
+def test_the_whole_corpus_is_not_trained_on_beside_its_test_part(tmp_path, report_of):
+    write(tmp_path, {"all.txt": saved("a.txt", TRAINING + TEST), "test.txt": saved("a.txt", TEST)})
+    with pytest.raises(UserError, match=r"all\.txt may include .*test\.txt"):
+        report_of(tmp_path)
+
+
+@pytest.mark.parametrize("column", ["fold", "Split Name"])
+def test_the_column_of_parts_has_several_names(column):
+    rows = [{"text": "A.", column: "train"}, {"text": "B.", column: "test"}]
+    assert read_parts(rows) == {"train": ["A."], "test": ["B."]}
+
+
+def test_a_column_that_says_where_a_row_came_from_loses_no_row():
+    rows = [{"text": "A.", "dataset": "ferries_train"}, {"text": "B.", "dataset": "trams"}]
+    assert read_parts(rows) == {"train": ["A.", "B."]}
 
 
 def test_a_conversation_that_comes_again_as_test_leaves_training(tmp_path):

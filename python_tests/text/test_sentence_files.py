@@ -44,6 +44,13 @@ FILES = {
     "fenced.tsv": "```tsv\n"
     + table([("text", "id"), *((text, 1) for text in TEXTS)], "\t")
     + "```",
+    "write-table.csv": '"text" "n"\n'
+    + "".join(
+        f'"{n}" {json.dumps(t, ensure_ascii=False)} NA\n' if n else '"0" NA 1\n'
+        for n, t in enumerate([0, *TEXTS])
+    ),
+    "r-vector.csv": table([("", "x"), *enumerate(TEXTS, 1)]),
+    "markdown.csv": "| id | text |\n|---|---|\n" + "".join(f"| 1 | {text} |\n" for text in TEXTS),
     "records.jsonl": json_lines(RECORDS),
     "records.json": json.dumps(RECORDS, indent=2),
     "chat.jsonl": json_lines([{"messages": [{"role": "user", "content": t} for t in TEXTS]}]),
@@ -175,6 +182,13 @@ def test_prose_is_split_when_asked_and_otherwise_stops_it(tmp_path, layout):
     if layout != "cells":
         with pytest.raises(UserError, match="split_sentences=True"):
             read_conversations(path)
+
+
+def test_short_reviews_and_messages_without_a_full_stop_are_not_prose(tmp_path):
+    reviews = [f"A fine ferry. I would take number {n} again." for n in range(9)]
+    assert read_sentences(write(tmp_path, {"a.csv": table(zip(["review", *reviews]))})) == reviews
+    messages = ["so late. Ferry gone", *(f"ferry {n} lol" for n in range(9))]
+    assert read_sentences(write(tmp_path, {"a.txt": "\n".join(messages)})) == messages
 
 
 def test_prose_without_blank_lines_is_handed_on_in_pieces(monkeypatch):

@@ -70,6 +70,22 @@ def test_turns_follow_their_column_and_not_the_rows(saved, column, values):
     assert read_conversations(saved(rows[::-1]), order_column="none") == [TALK[::-1]]
 
 
+@pytest.mark.parametrize(
+    "column", ["Date/Time", "Timestamp (UTC)", "create_time", "date_sent", "Turn #", "msg.index"]
+)
+@pytest.mark.parametrize("group", ["conversation.id", "Convo No.", "dialogue_idx"])
+def test_a_usual_name_has_many_spellings(column, group):
+    rows = turns(column, range(6), **{group: 1}) + turns(column, range(6), **{group: 2})
+    assert read_conversations(rows[::-1]) == [TALK, TALK]
+
+
+@pytest.mark.parametrize("column", ["parent_msg_id", "parentUuid", "reply_to_message_id"])
+def test_so_has_that_of_the_parent(column):
+    links = {"a": None, "b": "a", "c": "a", "d": None, "e": "d"}
+    rows = [{"id": key, column: parent, "text": key} for key, parent in links.items()]
+    assert read_pairs(rows) == [["a", "b"], ["a", "c"], ["d", "e"]]
+
+
 def test_equal_times_keep_the_way_that_the_file_runs(saved):
     rows = turns("timestamp", [f"2024-03-04 09:0{n // 2}" for n in range(6)])
     assert read_conversations(saved(rows)) == read_conversations(saved(rows[::-1])) == [TALK]
@@ -215,6 +231,14 @@ def test_scrolling_captions_say_each_line_once(film, shown):
     assert film(*("\n".join(TALK[n : n + shown]) for n in range(len(TALK) - shown + 1))) == TALK
 
 
+def test_growing_captions_say_each_word_once(film):
+    assert film("Is it", "Is it ready?", "Is it ready?\nNot", "Not yet.") == TALK[:2]
+
+
+def test_a_name_may_stand_only_where_the_speaker_changes(film):
+    assert film(f"Ann: {TALK[0]}", *TALK[1:3], f"[Bob]: {TALK[3]}", *TALK[4:]) == TALK
+
+
 def test_a_line_that_is_said_twice_in_a_film_stays(film):
     assert film(*TALK, "No.", "No.\nNever.") == [*TALK, "No.", "No.", "Never."]
 
@@ -246,7 +270,13 @@ def test_a_rare_label_goes_only_if_it_is_in_capitals(film):
         "[09:0{n}] <{name}> {text}",
         "{name} (9:0{n} PM): {text}",
         "[00:00:0{n}] {text}",
+        "Mon 04.03.24, 09.0{n} - {name}: {text}",
+        "2024-03-1{n} - {name}: {text}",
+        "{name} 9:0{n} AM: {text}",
         "{name}: {text}",
+        "**{name}:** {text}",
+        "- {name} (host):{text}",
+        "<{name}> {text}",
     ],
 )
 def test_names_and_times_before_a_line_are_not_its_words(tmp_path, form):
@@ -256,6 +286,11 @@ def test_names_and_times_before_a_line_are_not_its_words(tmp_path, form):
         assert read_conversations(data) == [read_sentences(data)] == [TALK]
     if "{n}" in form:
         assert read_conversations(lines[::-1]) == [TALK]
+
+
+def test_lines_keep_their_labels_when_the_format_is_given(tmp_path):
+    lines = [f"{level}: disk {n} is full." for n, level in enumerate(["Warning", "Error"] * 3)]
+    assert read_sentences(write(tmp_path, {"a.txt": "\n".join(lines)}), format="txt") == lines
 
 
 def test_a_chat_log_has_notices_attachments_and_messages_of_several_lines(tmp_path):

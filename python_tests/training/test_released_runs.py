@@ -24,7 +24,8 @@ IN_BOTH += ["dialogue-small", "dialogue-quick", "dialogue-paper"]
 READ_ALIKE = [f"{version}/{name}" for version in ("0.1.0", "0.2.0") for name in IN_BOTH]
 READ_ALIKE += ["0.2.0/sentences-codec", "0.2.0/sentences-classic", "0.2.0/sentences-column"]
 READ_ALIKE += ["0.2.0/dialogue-broken-file"]
-MISREAD = ["0.1.0/sentences-table-as-lines", "0.1.0/dialogue-table-left-out"]
+READ_ALIKE += ["0.1.0/dialogue-table-left-out"]  # which is a copy of the table that it read
+MISREAD = ["0.1.0/sentences-table-as-lines"]
 MISREAD += ["0.1.0/sentences-pooled", "0.2.0/sentences-pooled", "0.2.0/dialogue-backwards"]
 
 

@@ -20,7 +20,7 @@ _REASONS = {
     "no_words": "line(s) with nothing spoken",
     "too_long": "sentence(s) over the length limit",
     "unpaired": "sentence(s) left with no neighbour",
-    "repeated_films": "film(s) or conversation(s) that came before",
+    "repeated_films": "file(s) or conversation(s) that came before",
     "broken_files": "unreadable file(s)",
     "other_parts": "row(s) of a part that is not train, valid or test",
     "between_parts": "pair(s) between two parts",

@@ -46,22 +46,31 @@ def join_cues(records: Records) -> Records:
 
 
 def _without_scrolling(cues: list[_Cue]) -> list[_Cue]:
-    """Live captions scroll: a cue starts with the last lines of the one before."""
+    """Live captions scroll or grow: a cue starts with the last lines of the one before."""
     overlaps = [_overlap(before, cue) for before, cue in pairwise(cues)]
     scrolls = sum(
-        size > 0 and len(before.lines) + len(cue.lines) > 2
+        size > 0 and (len(cue.lines) > 1 or before.lines != cue.lines)
         for size, (before, cue) in zip(overlaps, pairwise(cues), strict=True)
     )
     if not scrolls or 4 * scrolls < len(overlaps):  # in a film, a line is now and then said twice
         return cues
-    fresh = (cue._replace(lines=cue.lines[n:]) for cue, n in zip(cues, [0, *overlaps], strict=True))
-    return [cue for cue in fresh if cue.lines]
+    fresh = zip(cues, [0, *overlaps], strict=True)
+    return [cue._replace(lines=new) for cue, size in fresh if (new := [*_after(size, cue.lines)])]
 
 
 def _overlap(before: _Cue, cue: _Cue) -> int:
-    old, new = ([line.text for line in each.lines] for each in (before, cue))
-    sizes = range(min(len(old), len(new), _MOST_LINES_SHOWN), 0, -1)
-    return next((size for size in sizes if old[-size:] == new[:size]), 0)
+    """In characters, with a space after each line."""
+    new = "".join(f"{line.text} " for line in cue.lines)
+    old = [f"{line.text} " for line in before.lines[-_MOST_LINES_SHOWN:]]
+    tails = ("".join(old[first:]) for first in range(len(old)))
+    return next((len(tail) for tail in tails if new.startswith(tail)), 0)
+
+
+def _after(size: int, lines: list[_Line]) -> Iterator[_Line]:
+    for speaker, text in lines:
+        if size < len(text):
+            yield _Line(speaker, text[max(size, 0) :])
+        size -= len(text) + 1
 
 
 def _turns(cues: list[_Cue]) -> Iterator[str]:

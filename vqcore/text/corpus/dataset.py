@@ -28,6 +28,10 @@ from vqcore.text.sources.lists import Data, as_items, is_path, label_of
 log = logging.getLogger(__name__)
 
 
+class _Copy(UserError):
+    """A file has turned out to say what an earlier one said."""
+
+
 @dataclass(frozen=True)
 class File:
     reading: Reading
@@ -43,7 +47,9 @@ class File:
             records = join_cues(records)
         elif separator := self.reading.choices.separator:
             records = split_turns(records, separator)
-        for record in without_labels(records, self.reading):
+        if not (self.reading.choices.format == "txt" and self.reading.format == "text"):
+            records = without_labels(records, self.reading)
+        for record in records:
             # A file that is held out stays so, whatever its rows say.
             record.part = self.part if self.part in ("valid", "test") else record.part or "train"
             yield record
@@ -68,15 +74,20 @@ class Dataset:
             digest.update(piece)
         return digest.hexdigest()
 
-    def read(self, files: Iterable[File], take: Callable[[File], None], deduplicate: bool) -> None:
+    def read(
+        self, files: Iterable[File], take: Callable[[File, Records], None], deduplicate: bool
+    ) -> None:
         """`take` keeps all of a file or, if it raises, none of it."""
-        films = set()
+        films, texts = set(), set[int]()
+        may_repeat = deduplicate and len(self.files) > 1
         for file in files:
             if file.film in films:
                 self.dropped["repeated_films"] += 1
                 continue
             try:
-                take(file)
+                take(file, _unless_copy(file.records(), texts) if may_repeat else file.records())
+            except _Copy:
+                self.dropped["repeated_films"] += 1
             except UserError as error:
                 self.skip(file.reading.name, error)
             else:
@@ -136,6 +147,17 @@ def open_dataset(data: Data, choices: Choices, for_pairs: bool) -> Iterator[Data
                     f"{option('max_unpacked_mib')} if you trust it"
                 ) from None
             yield _of_files(chosen, str(Path(label)), choices, for_pairs)
+
+
+def _unless_copy(records: Records, seen: set[int]) -> Records:
+    """The held-out parts that are drawn from a corpus would otherwise be in its copy."""
+    digest = 0
+    for record in records:
+        digest = hash((digest, record.text, record.part))
+        yield record
+    if digest and digest in seen:
+        raise _Copy
+    seen.add(digest)
 
 
 def _of_files(chosen: Selection, label: str, choices: Choices, for_pairs: bool) -> Dataset:

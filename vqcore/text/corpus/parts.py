@@ -4,13 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 from itertools import takewhile
+from pathlib import PurePosixPath
 
 from vqcore.errors import UserError, option
-from vqcore.text.formats.records import PARTS, part_called, part_in
+from vqcore.text.formats.records import PARTS, part_called, part_in, words_in
 from vqcore.text.sources.files import Source
 from vqcore.text.sources.folders import ARCHIVE_ENDING
 
-_TITLE = re.compile(r"Val\.|[A-Z][a-z]+[._-][A-Z][a-z]")
+_TITLE = re.compile("[A-Z][a-z]+[._-]?[A-Z][a-z]")
+_WHOLE = {"all", "full", "whole", "complete", "combined", "merged"}
 
 
 def find_split(sources: list[Source]) -> dict[Source, str]:
@@ -27,6 +29,11 @@ def find_split(sources: list[Source]) -> dict[Source, str]:
         meant = (s for s in parts if not _is_title(s) and (are_most or _pattern(s) in stems))
         plain = {source: parts[source] for source in meant}
         is_split = plain and len({plain.get(source) for source in sources}) > 1
+        if is_split and len(others) == 1 and _WHOLE & {*words_in(_name(others[0]).name)}:
+            raise UserError(
+                f"{others[0].label} may include {next(iter(plain)).label}, which is held out: "
+                "if it does not, put 'train' in its name, and otherwise give it by itself"
+            )
         return {source: plain.get(source, "train") for source in sources} if is_split else {}
     if named == {"train"}:
         return {}
@@ -79,9 +86,14 @@ def part_to_evaluate(given: Collection[str], split: str, label: str) -> str:
 def _part(source: Source, shared: int, folders_first: bool) -> str | None:
     folders = _folders(source)[: -shared or None]
     of_folder = next(filter(None, map(part_called, folders)), None)
-    of_file = part_in(source.plain_name.name)
+    of_file = part_in(_name(source).name)
     found = (of_folder or of_file) if folders_first else (of_file or of_folder)
     return found or next(filter(None, map(part_in, folders)), None)
+
+
+def _name(source: Source) -> PurePosixPath:
+    """With its capitals, which part the words of "myTest"."""
+    return source.member or source.plain_name
 
 
 def _folders(source: Source) -> list[str]:
@@ -94,13 +106,14 @@ def _pattern(source: Source) -> tuple[str, ...]:
     stem = (name.name if part_called(name.suffix[1:]) else name.stem).partition("-of-")[0]
     if any(map(part_called, folders)) and not part_called(stem):
         return ()
+    stem = _name(source).name[: len(stem)]
     telling = next((text for text in (stem, *folders) if part_in(text)), stem)
-    return tuple(word for word in re.findall("[a-z]+", telling) if not part_called(word))
+    words = (word for word in words_in(telling) if word not in ("set", "data"))
+    return tuple(word for word in words if not part_called(word))
 
 
 def _is_title(source: Source) -> bool:
     """Whether it has a part's name as "The Train" or "Val" has it."""
-    if any(map(part_called, _folders(source))):
-        return False
-    names = filter(part_in, (source.member or source.plain_name).parts)
-    return any(" " in name or _TITLE.match(name) for name in names)
+    if not _pattern(source):
+        return _name(source).name.startswith("Val.") and not any(map(part_called, _folders(source)))
+    return any(" " in name or _TITLE.match(name) for name in filter(part_in, _name(source).parts))

@@ -43,12 +43,10 @@ def split_prose(lines: Iterable[str]) -> Iterator[str | None]:
     yield from _sentences(paragraph)
 
 
-def looks_like_prose(lines: Sequence[str]) -> bool:
-    """Whether many lines hold the end of a sentence, or some do and most stop within one."""
+def looks_like_prose(lines: Sequence[str], are_cells: bool) -> bool:
+    """Whether many hold the end of a sentence. A cell, such as a short review, may hold one."""
     sample = lines[:: max(1, len(lines) // 2000)]
-    joined = sum(bool(_INNER_SENTENCE_END.search(line)) for line in sample)
-    unfinished = sum(not _SENTENCE_END.search(line[-20:]) for line in sample)
-    return 4 * joined > len(sample) or (20 * joined > len(sample) and 2 * unfinished > len(sample))
+    return _share_with_ends(sample, 1 + are_cells) > 1 / 4 or _are_wrapped(sample)
 
 
 def check_for_book(head: list[Record], reading: Reading) -> None:
@@ -56,14 +54,8 @@ def check_for_book(head: list[Record], reading: Reading) -> None:
     lines = [record.text for record in head if record.unit is Unit.LINE and not record.speaker]
     if not lines or reading.choices.split_sentences is not None or reading.choices.separator:
         return
-    paragraphs = sum(len(_INNER_SENTENCE_END.findall(line, 0, 5000)) > 1 for line in lines)
-    lengths = sorted(map(len, lines))
-    middle, long = (lengths[len(lines) * tenths // 10] for tenths in (5, 9))
-    are_wrapped = middle >= max(40, 0.8 * long) and 2 * sum(
-        line[0].islower() and not _SENTENCE_END.search(before[-20:])
-        for before, line in pairwise(lines)
-    ) > len(lines)
-    if 2 * paragraphs > len(lines) or (are_wrapped and looks_like_prose(lines)):
+    going_on = sum(_goes_on(before, line) for before, line in pairwise(lines))
+    if _share_with_ends(lines, 2) > 1 / 2 or (2 * going_on > len(lines) and _are_wrapped(lines)):
         raise unsplit_prose(reading.name)
 
 
@@ -74,11 +66,29 @@ def unsplit_prose(label: str) -> UnclearData:
     )
 
 
+def _share_with_ends(lines: Sequence[str], least: int) -> float:
+    ends = (len(_INNER_SENTENCE_END.findall(line, 0, 5000)) for line in lines)
+    return sum(count >= least for count in ends) / len(lines)
+
+
+def _are_wrapped(lines: Sequence[str]) -> bool:
+    """Whether they are of one width, most stop within a sentence, and some hold the end of one."""
+    lengths = sorted(map(len, lines))
+    middle, long = (lengths[len(lines) * tenths // 10] for tenths in (5, 9))
+    unfinished = sum(not _SENTENCE_END.search(line[-20:]) for line in lines)
+    are_even = middle >= max(25, 0.75 * long)
+    return are_even and 2 * unfinished > len(lines) and _share_with_ends(lines, 1) > 1 / 20
+
+
+def _goes_on(before: str, line: str) -> bool:
+    return line[0].islower() and not _SENTENCE_END.search(before[-20:])
+
+
 def _wraps(before: str, line: str, width: int) -> bool:
     """Whether `line` goes on from `before`. A heading or a paragraph's end leaves room to spare."""
     if not (before and line):
         return False
-    if line[0].islower() and not _SENTENCE_END.search(before[-20:]):
+    if _goes_on(before, line):
         return True
     has_room = 2 * (len(before) + len(line.partition(" ")[0])) < width
     return not has_room and max(len(before), len(line)) <= _LONGEST_WRAPPED_LINE

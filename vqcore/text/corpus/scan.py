@@ -15,7 +15,7 @@ from vqcore.progress import Progress
 from vqcore.text.corpus.dataset import Dataset, File
 from vqcore.text.corpus.duplicates import Fingerprint, SeenFilms
 from vqcore.text.corpus.turns import turns_of
-from vqcore.text.formats.records import PARTS, ROOT, Record
+from vqcore.text.formats.records import PARTS, ROOT, Record, Records
 from vqcore.text.report import log_dropped
 from vqcore.text.sources.files import scratch_file
 from vqcore.text.utterances import split_utterance
@@ -107,10 +107,10 @@ class Scan:
             )
             training += int((pairs["part"] == TRAIN).sum())
 
-    def take(self, file: File) -> None:
+    def take(self, file: File, records: Records) -> None:
         """All of it or, if it turns out to be broken, nothing."""
         sizes, films, leaked = (len(self._ids), len(self._pairs)), [*self.films], len(self._leaked)
-        turns, parts = turns_of(file.records(), file.reading), set()
+        turns, parts = turns_of(records, file.reading), set()
         try:
             with self._seen.database if self._seen else nullcontext():  # a transaction
                 for (_, part), film in groupby(turns, attrgetter("conversation", "part")):
@@ -124,10 +124,12 @@ class Scan:
 
     def _take_film(self, turns: Iterable[Record], part: int, dropped: Counter[str]) -> None:
         ids, pairs, id_of = self._ids, self._pairs, self._word_ids.__getitem__
-        sizes, film = (len(ids), len(pairs)), self.films[part]
+        film, size = self.films[part], 0
         sentences: list[list[str]] = []
-        fingerprint = None
-        end = paired_end = sizes[0]  # of all the ids, and of those that are in a pair
+        fingerprint = Fingerprint()
+        start = end = paired_end = len(
+            ids
+        )  # the ends of all the ids, and of those that are in a pair
         prompt_length = 0
         longest, add_ids, add_pair = self._max_length + 1, ids.tail.fromlist, pairs.tail.fromlist
         for turn in turns:
@@ -142,7 +144,6 @@ class Scan:
                 dropped["no_words"] += 1
                 continue
             if len(sentences) == _HELD_SENTENCES:
-                fingerprint = fingerprint or Fingerprint()
                 fingerprint.add(sentences)
                 sentences = []
                 self._flush()
@@ -153,18 +154,16 @@ class Scan:
             add_ids([*map(id_of, tokens), EOS])
             if prompt_length:
                 add_pair([end - prompt_length, prompt_length, length, film, part])
-                paired_end = end + length
+                paired_end, size = end + length, size + 1
             end, prompt_length = end + length, length
         if end > paired_end:
             dropped["unpaired"] += 1
             ids.cut(paired_end)
 
-        size = (len(pairs) - sizes[1]) // _FIELDS
         if size > 1 and self._seen:  # one exchange that comes twice is just a common one
-            fingerprint = fingerprint or Fingerprint()
             fingerprint.add(sentences)
             if not self._is_kept(self._seen, fingerprint.hashes(), film, part, dropped):
-                self._cut(*sizes)
+                self._cut(start, len(pairs) - size * _FIELDS)
                 return
         self.films[part] += size > 0
         if len(pairs.tail) > _HELD_SENTENCES * _FIELDS:

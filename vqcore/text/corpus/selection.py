@@ -64,7 +64,7 @@ def _with_archives_opened(
     sources = []
     for source in listed:
         is_archive = source.member and not source.in_archive and ARCHIVE_ENDING.search(source.label)
-        # Nothing would notice sentences that came twice, as copies of a film are noticed.
+        # Text that was edited after unpacking would pass for new sentences.
         if not is_archive or (loose and not for_pairs and not part_in(source.plain_name.name)):
             sources.append(source)
             continue

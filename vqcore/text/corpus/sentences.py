@@ -14,7 +14,7 @@ from vqcore.text.corpus.dataset import Dataset, File, open_dataset
 from vqcore.text.corpus.parts import missing_parts, shares
 from vqcore.text.corpus.prose import check_for_book, looks_like_prose, split_records, unsplit_prose
 from vqcore.text.corpus.speakers import is_system
-from vqcore.text.formats.records import PARTS, Unit, look_ahead
+from vqcore.text.formats.records import PARTS, Records, Unit, look_ahead
 from vqcore.text.report import Report, example_places, log_dropped, make_report
 from vqcore.text.sources.lists import Data
 from vqcore.text.tokenizer import looks_tokenized, split_raw, split_tokenized
@@ -97,7 +97,11 @@ def read_sentences(data: Data, choices: Choices) -> tuple[dict[str, list[str]], 
     """As they are written, by those of PARTS that the data has. Unsplit data is all "train"."""
     found: list[tuple[File, dict[str, list[str]]]] = []
     with open_dataset(data, choices, for_pairs=False) as dataset:
-        dataset.read(dataset.files, lambda file: found.append((file, _sentences(file))), True)
+        dataset.read(
+            dataset.files,
+            lambda file, records: found.append((file, _sentences(file, records))),
+            True,
+        )
     parts: dict[str, list[str]] = defaultdict(list)
     # Sorted by name, so that a folder and an archive of it give the same corpus.
     for _, sentences in sorted(found, key=lambda each: (each[0].name, each[0].reading.name)):
@@ -105,7 +109,10 @@ def read_sentences(data: Data, choices: Choices) -> tuple[dict[str, list[str]], 
             parts[part] += lines
     if not any(parts.values()):
         raise UserError(f"{dataset.label} is empty: it has no lines of text")
-    if choices.split_sentences is None and looks_like_prose(max(parts.values(), key=len)):
+    are_cells = all(file.reading.format != "text" for file, _ in found)
+    if choices.split_sentences is None and looks_like_prose(
+        max(parts.values(), key=len), are_cells
+    ):
         raise unsplit_prose(dataset.label)
     return dict(parts), dataset
 
@@ -119,9 +126,9 @@ def within_limit(
     return kept
 
 
-def _sentences(file: File) -> dict[str, list[str]]:
+def _sentences(file: File, records: Records) -> dict[str, list[str]]:
     parts: dict = defaultdict(list, {} if file.part == "all" else {file.part: []})
-    (head, records), dropped = look_ahead(file.records()), file.reading.dropped
+    (head, records), dropped = look_ahead(records), file.reading.dropped
     check_for_book(head, file.reading)  # among other files, its lines may be too few to notice
     for record in split_records(records) if file.reading.choices.split_sentences else records:
         is_subtitle = record.unit is Unit.SUBTITLE

@@ -13,18 +13,28 @@ from vqcore.text.tokenizer import split_tokenized
 
 _ROLE = re.compile(r"(?:#+ ?)?(user|human|bot|chatbot|assistant|ai|gpt|system) ?:\s*", re.I)
 _NAME = r"(#?[^\W\d][\w.'#-]{0,19}(?: [\w.'#-]{1,20}){0,2})"
-_LABEL = re.compile(rf"{_NAME} ?:(?:\s+|$)")
-_CUE_LABEL = re.compile(rf"(?:[-\u2010-\u2015] ?|>> ?)?{_NAME}(?: ?\([^()]{{0,30}}\))? ?:(?:\s+|$)")
-_DATE = r"(?:\d{1,4}[./-]\d\d?[./-]\d{1,4}\.?|(?:\d\d? [A-Z][a-z]+|[A-Z][a-z]+ \d\d?),? \d{4})"
-_CLOCK = r"\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[AaPp]\.? ?[Mm]\b\.?)?(?:Z|[+-]\d\d:?\d\d)?"
-_STAMP = rf"[\[(]?(?P<time>(?:{_DATE}(?:,? (?:at )?|T))?{_CLOCK}(?:, {_DATE})?)[\])]?"
-# 3/4/24, 9:00 - Ann: Ready?    [09:00] <ann> Ready?    Ann (9:00): Ready?
+# Ann:    - Ann (on TV):    **Ann:**    [Ann]:    <ann>
+_LABEL = re.compile(
+    rf"(?:[-\u2010-\u2015] ?|>> ?)?[*\[<]{{0,2}}{_NAME}[*\]>]{{0,2}}(?: ?\([^()]{{0,30}}\))?"
+    r"(?: ?:\**(?:\s+|$|(?=[A-Z]))|\uff1a\s*|(?<=>)\s+)"
+)
+_DATE = (
+    r"(?:(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]*,? )?(?:\d{1,4}[./-]\d\d?[./-]\d{1,4}\.?"
+    r"|(?:\d\d? [A-Z][a-z]+|[A-Z][a-z]+ \d\d?),? \d{4})"
+)
+_MINUTES = r"\d\d(?:[:.]\d\d(?:[.,]\d+)?)?(?: ?[AaPp]\.? ?[Mm]\b\.?)?(?:Z|[+-]\d\d:?\d\d)?"
+_STAMP = (
+    rf"[\[(]?(?P<time>{_DATE}(?:(?:,? (?:at )?|T)\d\d?[:.]{_MINUTES}|(?=\]| - ))"
+    rf"|\d\d?:{_MINUTES}(?:, {_DATE})?)[\])]?"
+)
+# 3/4/24, 9:00 - Ann: Ready?    [09:00] <ann> Ready?    Ann (9:00): Ready?    Ann Lee 9:00: Ready?
 _STAMPED = (
     re.compile(
         rf"\u200e?{_STAMP}(?: [-\u2013|])?:?(?:\s+|$)"
         r"(?:(?P<speaker><[^<>\s]+>|[^:.!?]{1,40}:|[^:]{1,25}:)(?:\s+|$))?"
     ),
     re.compile(rf"(?P<speaker>[^:\[(]{{1,40}}) (?=[\[(]){_STAMP}:?(?:\s+|$)"),
+    re.compile(rf"(?P<speaker>[A-Z]\w*(?: [A-Z\d]\w*){{0,2}})(?: [-\u2014])? {_STAMP}(?::\s+|:?$)"),
 )
 _ATTACHMENT = re.compile(r"\u200e?<(?:Media omitted|attached: [^<>]*)>|\u200e\w+ omitted")
 _NOT_SPEAKERS = ("system", "developer", "tool", "function", "function_call", "observation")
@@ -55,18 +65,16 @@ def without_labels(records: Records, reading: Reading) -> Records:
 
 def cue_labels(lines: Iterable[str]) -> Callable[[str], re.Match | None]:
     """Finds a label in a line of these captions, which name a speaker only where it changes."""
-    found = list(map(_CUE_LABEL.match, lines))
+    found = list(map(_LABEL.match, lines))
     names = Counter(label[1] for label in found if label and not label[1].islower())
-    is_rule = 5 * sum(n for n in names.values() if n > 1) >= len(found) or 2 * names.total() >= len(
-        found
-    )
+    are_common = 5 * names.total() >= len(found)
 
     def find(line: str) -> re.Match | None:
-        label = _CUE_LABEL.match(line)
-        is_name = label and (
-            label[1].isupper() or (is_rule and (label[1].istitle() or names[label[1]] > 1))
-        )
-        return label if is_name else None
+        if not (label := _LABEL.match(line)):
+            return None
+        opens_sentence = label[1].istitle() and not line[label.end() :][:1].islower()
+        signs = are_common + opens_sentence + (names[label[1]] > 1)
+        return label if label[1].isupper() or signs > 1 else None
 
     return find
 

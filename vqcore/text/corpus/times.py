@@ -7,19 +7,22 @@ from datetime import datetime, timezone
 
 from dateutil import parser
 
+from vqcore.text.formats.cells import NUMBER
+
 CLOCK = re.compile(r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?(?:\s?[ap]\.?m\.?)?", re.IGNORECASE)
 
-_NUMBER = re.compile(r"[-+]?\d+(?:[.,]\d+)?(?:e[-+]?\d+)?", re.IGNORECASE)
 _DAY_AND_MONTH = re.compile(r"(?<![\d:./-])(\d\d?)[./-](\d\d?)[./-]\d{2,4}\b")
+_DOT_IN_CLOCK = re.compile(r"(?<!:\d\d)\.(?=\d\d\b)")  # 9.30, but not 9:30:00.25
 _START = datetime(2000, 1, 1)
 
 
 def read_time(text: str) -> tuple[float | None, float | None]:
     """With the month first in a date such as 3/4/24, and with the day first. None if it is none."""
-    if _NUMBER.fullmatch(text):
+    if NUMBER.fullmatch(text):
         return (float(text.replace(",", ".")),) * 2
     if found := _DAY_AND_MONTH.search(text):
         first, second = int(found[1]), int(found[2])
+        text = text[: found.end()] + _DOT_IN_CLOCK.sub(":", text[found.end() :])
         return (
             _seconds(text, day_first=False) if first <= 12 else None,
             _seconds(text, day_first=True) if second <= 12 else None,

@@ -33,7 +33,7 @@ FORMATS = {  # by ending
     "srt": _film("SRT", "srt", subtitles.is_srt),
     "ass": _film("ASS", "ass", subtitles.is_ass),
     "ssa": _film("SSA", "ssa"),
-    "xml": Format("OPUS XML", opus.read, is_film=True),
+    "xml": Format("OPUS XML", opus.read, is_film=True, recognises=opus.is_xml),
     "jsonl": Format("JSON lines", json_records.read_lines, True, recognises=json_records.is_lines),
     "ndjson": Format("JSON lines", json_records.read_lines, True),
     "json": Format("JSON", json_records.read, True, recognises=json_records.is_json),
@@ -62,7 +62,7 @@ def read_records(source: Source, reading: Reading) -> Records:
         fitting = (f for f in FORMATS.values() if f.recognises and f.recognises(head, reading))
         found = next(fitting, TEXT)
     reading.format = found.name
-    yield from found.read(source, reading)
+    return found.read(source, reading)
 
 
 def check_format(name: str | None) -> None:

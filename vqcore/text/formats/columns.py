@@ -10,8 +10,8 @@ from vqcore.text.choices import Choices, UnclearData
 from vqcore.text.formats.cells import are_labels, are_numbers, is_running_text
 from vqcore.text.formats.records import Reading
 
-# Names after a semicolon count only where there is none before it: "source" is as often where a
-# row came from, and beside a better name "line" is a line's number.
+# Each name is a pattern for a `plain_name`. Those after a semicolon count only where there is none
+# before it: "source" is as often where a row came from, and "line" a line's number.
 _TEXTS = (
     "text sentence content utterance message body; "
     "sentences review comment tweet paragraph document; line"
@@ -20,24 +20,31 @@ _PROMPTS = "prompt input question context instruction; source src query user hum
 _REPLIES = "reply response completion output answer; target tgt assistant bot targets"
 _MESSAGES = "messages conversations conversation dialog dialogue turns utterances chat"
 _SPEAKERS = "speaker role from character sender"
-_AUTHORS = "author user username speaker_name sender_name name"  # who may not be in a conversation
+_AUTHORS = "author user (user|speaker|sender|author)name name"  # who may not be in a conversation
+_NUMBERED = r"(index|idx|number|num|nr|no\.?|#)"
 _GROUPS = (
-    "conversation_id conv_id dialogue_id dialog_id chat_id thread_id session_id channel_id "
-    "room_id call_id ticket_id message_tree_id thread session"
+    f"(conversation|convo?|dialog|dialogue|chat|thread|session)(id|uuid|{_NUMBERED}) "
+    "(channel|room|call|ticket|messagetree)id thread session; convo? room (case|episode)id"
 )
 _SCENES = "season episode scene"
 _TURNS = (
-    "turn turn_index turn_idx turn_number turn_num turn_no turn_id utterance_index utterance_idx "
-    "message_index; position order seq sequence"
+    f"turn (turn|utterance|utt|message|msg)({_NUMBERED}|order|position|seq) turnid; "
+    f"position order (seq|sequence){_NUMBERED}?"
 )
-_TIMES = "timestamp timestamp_ms datetime created_at created_utc sent_at created_date created ts"
-_IDS = "message_id msg_id comment_id tweet_id utterance_id id post_id uuid"
+_EVENT = "(created?|creation|sent|send|posted|published|message|msg|event|unix)"
+_TIMES = (
+    f"timestamp.* date/?time.* {_EVENT}(at|on|utc|datetime|timestamp|ts) "
+    f"created ts (date|time){_EVENT}(time)?"
+)
+_IDS = "(message|msg|comment|tweet|utterance)id id postid uuid"
 _PARENTS = (
-    "parent_id parent_message_id parent_comment_id parent reply_to reply_to_id in_reply_to "
-    "in_reply_to_id in_reply_to_status_id in_response_to_tweet_id"
+    "parent(message|msg|comment|post)?(id|uuid) parent (in)?repl(y|ied)to(id)? "
+    "in(reply|response)to(status|tweet|message)id"
 )
-_QUOTED = "reply_to_message_id"  # in a chat, whose other messages answer the one before them
-_PARTS = "split; partition subset set data_split dataset part"
+_QUOTED = "replyto(message|msg)id"  # in a chat, whose other messages answer the one before them
+_PARTS = (
+    "(data|dataset|traintest)?split(s|name|type)?; partition subset set fold phase dataset part"
+)
 INDEX = re.compile(r"unnamed(?:: \d+)?|__index_level_\d+__|index|level_\d", re.IGNORECASE)
 _COLUMNS_SHOWN = 30
 
@@ -70,18 +77,18 @@ class Layout(NamedTuple):
 @lru_cache(1024)
 def plain_name(column: str) -> str:
     """Without what does not matter: case, spacing, and the number given to a repeated name."""
-    return re.sub(r" \(\d+\)$|[\s_-]+", "", column.lower())
+    return re.sub(r" \(\d+\)$|[\s_-]+|\b\.\b", "", column.lower())
 
 
 _USUAL = " ".join((_TEXTS, _PROMPTS, _REPLIES, _MESSAGES, _SPEAKERS, _GROUPS, _SCENES, "id label"))
-_USUAL_NAMES = frozenset(map(plain_name, _USUAL.replace(";", "").split()))
+_USUAL_NAMES = re.compile("|".join(_USUAL.replace(";", "").split()))
 
 
 def count_known(names: Iterable[str], choices: Choices) -> int:
     """How much the names look like a header's. One that the user gave counts twice."""
     plain = {plain_name(name) for name in names if len(name) < 100}
     chosen = {plain_name(name) for name in choices.columns.values() if not name.isdigit()}
-    return len(plain & _USUAL_NAMES) + 2 * len(plain & chosen)
+    return len([*filter(_USUAL_NAMES.fullmatch, plain)]) + 2 * len(plain & chosen)
 
 
 def find_layout(columns: Sequence[str], reading: Reading, place: str) -> Layout | None:
@@ -126,7 +133,8 @@ def find_layout(columns: Sequence[str], reading: Reading, place: str) -> Layout 
         groups, scenes = [], []
     turn = _turn_layout(free, order, reading.choices)
     # A column of text alone may as well be of unrelated sentences.
-    is_talk = chosen or order or speaker or groups or scenes or turn.parent or _among(free, "turn")
+    is_linked = turn.parent or turn.quoted or _among(free, f"turn{_NUMBERED}?")
+    is_talk = chosen or order or speaker or groups or scenes or is_linked
     if not (conversations or (texts and (is_talk or reading.choices.separator))):
         return None
     if not texts:
@@ -203,7 +211,9 @@ def _turn_layout(columns: Sequence[str], order: list[str], choices: Choices) -> 
     if choices.keeps_file_order:
         return Layout(speaker=speaker)
     turns = _among(order or columns, _TURNS)
-    times = _among(columns, _TIMES)[:1] or _among(columns, "date time; start_time")
+    times = _among(columns, _TIMES)[:1] or _among(
+        columns, f"{_EVENT}?date {_EVENT}?time; starttime"
+    )
     return Layout(
         speaker=speaker,
         time=tuple(([] if turns else order) if order else times),
@@ -229,7 +239,7 @@ def _chosen(columns: Sequence[str], name: str) -> list[str]:
 def _among(columns: Sequence[str], names: str) -> list[str]:
     """The columns with a name of the first tier that has any, in that tier's order."""
     for tier in names.split(";"):
-        if found := [c for n in tier.split() for c in columns if plain_name(c) == plain_name(n)]:
+        if found := [c for n in tier.split() for c in columns if re.fullmatch(n, plain_name(c))]:
             return found
     return []
 

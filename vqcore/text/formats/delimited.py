@@ -27,11 +27,15 @@ Rows = Iterator[tuple[int, list[str]]]  # each with the number of its first line
 
 _DELIMITERS = "\t;|,"  # commas last, since text between semicolons has them too
 _STATED_DELIMITER = re.compile(r'"?sep=(.)"?[\s,;]*', re.IGNORECASE)  # Excel's first line
-_NO_ROW = re.compile(r"```\w*")  # the fence of a table copied from Markdown
+_NO_ROW = re.compile(r"```\w*|(?::?-{3,}:?){2,}")  # a fence or a rule, copied from Markdown
+# R's write.table parts cells by spaces unless told otherwise, and puts a backslash before a quote.
+_R_HEADER = re.compile(r'"[\w.]+"(?:([ \t])"[\w.]+".*\n|\n"1"([ \t]))')
+_DOUBLED_QUOTE = re.compile(r'[^\\\s]""')
 _QUOTED_CELL = re.compile(r'"((?:[^"]|"")*)"')
 # What R, pandas, spreadsheets and databases write for a missing cell, without quotes.
-_MISSING = frozenset(("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "\\N"))
-_QUOTED_MISSING = re.compile(f'(?<![^\t,;|])"({"|".join(map(re.escape, _MISSING))})"(?!")')
+_MISSING = {"NA", "N/A", "n/a", "<NA>", "NaN", "nan", "NaT", "NULL", "null", "\\N"}
+_MISSING |= {"#N/A", "#NAME?", "#REF!", "#VALUE!"}
+_QUOTED_MISSING = re.compile(f'(?<![^\t,;| ])"({"|".join(map(re.escape, _MISSING))})"(?!")')
 _INNER_TAB = re.compile(r"[^:\t ] *\t+ *\S")  # after a colon, a tab only lines up a speaker's text
 
 
@@ -41,6 +45,8 @@ def read(source: Source, reading: Reading) -> Records:
     if _is_plain_text(texts, delimiter, reading):
         reading.format = "text"
         return from_lines(lines)
+    if _r_delimiter(texts) and not any(map(_DOUBLED_QUOTE.search, texts)):
+        lines = (line.replace('\\"', '""') for line in lines)
     table, rows = Table(reading), _rows(lines, delimiter, reading.name)
     return table.from_rows(_named_rows(rows, delimiter, table, reading), "line")
 
@@ -52,14 +58,12 @@ def is_tsv(head: list[str], reading: Reading) -> bool:
 
 
 def is_csv(head: list[str], reading: Reading) -> bool:
-    if reading.choices.columns and _delimiter(head, reading) != "\t":
+    if _r_delimiter(head) or (reading.choices.columns and _delimiter(head, reading) != "\t"):
         return True
     if any(_has_header_and_rows(head, mark, reading) for mark in _DELIMITERS[1:]):
         return True
     rows = _first_rows(head, "\t")
-    if (
-        rows and are_names(rows[0]) and names_columns(rows[0], reading)
-    ):  # one column, under its name
+    if rows and are_names(rows[0]) and names_columns(rows[0], reading):  # one named column
         return True
     # In a sentence a space follows the mark, or it is within a number.
     return not reading.choices.separator and any(
@@ -97,10 +101,9 @@ def _named_rows(rows: Rows, delimiter: str, table: Table, reading: Reading) -> I
     if start is not None:
         header, first = first[start], first[start + 1 :]
         # R gives its column of row numbers no cell in the header.
-        is_short = all(
-            len(row) == len(header) + 1 and row[0].isdigit() and row[-1] for row in first
-        )
-        columns = column_names([""] * bool(first and is_short and delimiter == "\t") + header)
+        is_short = delimiter in " \t" and any(row[-1] for row in first)
+        is_short &= all(len(row) == len(header) + 1 and row[0].isdigit() for row in first)
+        columns = column_names([""] * is_short + header)
         reading.dropped["above_header"] += start
         rows = islice(rows, start + 1, None)
     elif len(columns) == 1 and reading.format == "TSV":
@@ -128,6 +131,8 @@ def _delimiter(lines: list[str], reading: Reading) -> str:
     """The one that is stated; or the one that shows a header; or the one between the cells."""
     if lines and (stated := _STATED_DELIMITER.fullmatch(lines[0])):
         return stated[1]
+    if mark := _r_delimiter(lines):
+        return mark
     if reading.format == "TSV" and any("\t" in line for line in lines):
         return "\t"
     header_widths = {}
@@ -139,6 +144,11 @@ def _delimiter(lines: list[str], reading: Reading) -> str:
         return max(header_widths, key=header_widths.__getitem__)
     possible = _DELIMITERS if reading.format != "TSV" else ""
     return next((mark for mark in possible if _parts_columns(lines, mark)), "\t")
+
+
+def _r_delimiter(lines: list[str]) -> str:
+    found = _R_HEADER.match("\n".join(lines[:2]))
+    return found[1] or found[2] if found else ""
 
 
 def _parts_columns(lines: list[str], delimiter: str) -> bool:
@@ -188,7 +198,7 @@ def _rows(lines: Iterable[str], delimiter: str, label: str) -> Rows:
     marked = (_QUOTED_MISSING.sub(r'"\1 "', line) if '"' in line else line for line in kept)
     rows = _tab_rows(marked) if delimiter == "\t" else _csv_rows(marked, delimiter, label)
     for number, cells in rows:
-        if any(map(str.strip, cells)) and not (len(cells) == 1 and _NO_ROW.fullmatch(cells[0])):
+        if (joined := "".join(map(str.strip, cells))) and not _NO_ROW.fullmatch(joined):
             yield number, ["" if cell in _MISSING else cell.strip() for cell in cells]
 
 

@@ -9,7 +9,7 @@ HEADER_ROWS = 10  # searched for the header, which may have a title above it
 
 
 def header_place(rows: list[list[str]], reading: Reading) -> int | None:
-    """Of a header that has usual or chosen names, or the numbers that pandas gives instead."""
+    """Of a header that has usual or chosen names, or those that pandas and R make up."""
     if rows and is_numbering(rows[0]) and not all(map(are_numbers, rows[1:])):
         return 0
     scores = []
@@ -57,7 +57,9 @@ def is_unusual_header(rows: list[list[str]], reading: Reading, place: str) -> bo
 
 def is_numbering(cells: list[str]) -> bool:
     numbers = cells[1:] if cells[:1] == [""] else cells
-    return bool(numbers) and numbers == [str(number) for number in range(len(numbers))]
+    places = range(len(numbers))
+    of_pandas, of_r = [str(n) for n in places], [f"V{n + 1}" for n in places]
+    return bool(numbers) and numbers in (of_pandas, of_r, ["x"])
 
 
 def row_width(cells: list[str]) -> int:

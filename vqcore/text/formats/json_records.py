@@ -15,7 +15,7 @@ from vqcore.text.sources.files import MAX_PARSED_WHOLE, Source
 
 _PIECE = 1 << 14  # characters, about, in a piece of a file's text
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
-_WHOLE_ITEM = re.compile(r"""\s*(?:\{\s*".*\}|\[\s*[{"].*\])\s*""")
+_WHOLE_ITEM = re.compile(r"""\s*(?:\{\s*["'].*\}|\[\s*[{"].*\])\s*""")
 _OPENING = re.compile(r"""\s*(?:(?:\[\s*)*\{\s*"[^"]*"\s*:|(?:\[\s*)+"(?:[^"\\]|\\.)*"\s*,)""")
 _DECODER = json.JSONDecoder()
 
@@ -30,7 +30,7 @@ def read_lines(source: Source, reading: Reading) -> Records:
                     raise UserError(
                         f"{source.label}, line {number}: expected a whole JSON value on each line, "
                         f'such as {{"text": "..."}}; a file that is one value needs '
-                        f"{option('format', 'json')}"
+                        f"{option('format', 'json')}, and plain lines {option('format', 'txt')}"
                     ) from None
 
     return Table(reading).from_items(items(), "line")

@@ -41,6 +41,10 @@ def read(source: Source, reading: Reading) -> Records:
     return (Record(text, 0, Unit.SUBTITLE) for text in sentences if text)
 
 
+def is_xml(head: list[str], _: Reading) -> bool:
+    return bool(head) and head[0].startswith("<?xml ")
+
+
 def film_of(source: Source) -> str | None:
     """What the uploads of one film share, where the path shows it."""
     upload = _UPLOAD.fullmatch(source.label.lower())

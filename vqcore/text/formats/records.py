@@ -19,9 +19,11 @@ ROOT = ""  # the parent of a message that answers nothing
 
 _LOOK_AHEAD = 100
 _PART_WORD = re.compile(
-    "(?:(?P<train>train(?:ing)?)|(?P<valid>val|valid|validation|dev|devel|eval)"
-    "|(?P<test>test(?:ing)?|holdout|heldout))(?:set|data)?"
+    "(?:(?P<train>train(?:ing)?)|(?P<valid>val|valid|validation|dev|devel|eval|evaluation)"
+    "|(?P<test>test(?:ing)?|tst|h[eo]ld[ _-]?out))(?:[ _-]?(?:set|data))?"
 )
+_WORD = re.compile("h[eo]ld[ _-]out|[a-z]+")
+_CAMEL_HUMP = re.compile("(?<=[a-z])(?=[A-Z])")
 
 
 class Unit(Enum):
@@ -85,4 +87,8 @@ def part_called(word: str) -> str | None:
 
 def part_in(name: str) -> str | None:
     """The last that a name such as "wiki.test.tokens" mentions."""
-    return next(filter(None, map(part_called, re.findall("[a-z]+", name.lower())[::-1])), None)
+    return next(filter(None, map(part_called, words_in(name)[::-1])), None)
+
+
+def words_in(name: str) -> list[str]:
+    return _WORD.findall(_CAMEL_HUMP.sub(" ", name).lower())

@@ -80,7 +80,8 @@ class Table:
 
     def from_rows(self, rows: Iterable[Row], unit: str) -> Records:
         head, rows = look_ahead(rows)
-        self._has_parents = any(layout.parent for _, layout, _ in head)
+        quoting = sum(bool(cell_id(row.get(layout.quoted))) for _, layout, row in head)
+        self._has_parents = 2 * quoting >= len(head) or any(layout.parent for _, layout, _ in head)
         self._has_parts = any(_part_in(cell_text(row.get(layout.part))) for _, layout, row in head)
         has_text = False
         for _, layout, cells in rows:
@@ -89,7 +90,7 @@ class Table:
                 if part := _part_in(named):
                     self._has_parts = True
                     self._note([layout.part])
-                elif self._has_parts:
+                elif self._has_parts and "split" in layout.part.lower():  # not any "dataset"
                     self._reading.dropped["other_parts"] += 1
                     continue
             for record in self._records(layout, cells):

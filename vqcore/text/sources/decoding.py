@@ -1,6 +1,7 @@
 """From bytes to text, and from text to lines."""
 
 import codecs
+import io
 from collections.abc import Iterable, Iterator
 
 import webencodings
@@ -40,12 +41,10 @@ def decode(chunks: Iterable[bytes], label: str, encoding: str) -> Iterator[str]:
 def split_lines(pieces: Iterable[str], label: str, limit: int | None = MAX_LINE) -> Iterator[str]:
     """Blank ones too. Unlike str.splitlines, it breaks only where an editor does."""
     unfinished: list[str] = []
-    number, after_return = 1, False
+    number, newlines = 1, io.IncrementalNewlineDecoder(None, translate=True)
     for piece in pieces:
-        text = piece.removeprefix("\n") if after_return else piece
-        after_return = piece.endswith("\r")
         # Files that were joined end to end have a byte-order mark each.
-        text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
+        text = newlines.decode(piece).replace("\n\ufeff", "\n")
         first, *others = text.split("\n")
         unfinished.append(first)
         if limit and sum(map(len, unfinished)) >= limit:
@@ -55,7 +54,7 @@ def split_lines(pieces: Iterable[str], label: str, limit: int | None = MAX_LINE)
             number += len(others)
             unfinished = [others.pop()]
             yield from others
-    if last := "".join(unfinished).lstrip("\ufeff"):
+    if (last := "".join(unfinished).lstrip("\ufeff")) or newlines.decode("", final=True):
         yield last
 
 

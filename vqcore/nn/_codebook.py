@@ -16,17 +16,17 @@ from vqcore.nn._recompute import CodebookHistory, is_recomputing
 from vqcore.nn._settings import check_update_rule, checked_codes, checked_schedule, checked_sizes
 from vqcore.nn._shard import copy_whole, is_sharded, write_moved_codes
 from vqcore.nn._state import ZEROS_SEED, Reservoir, State, awaits_start, placeholders
-from vqcore.nn._tracing import (
+from vqcore.nn._training_ops import around_search
+from vqcore.nn._utilization import RecentIndices, Utilization, utilization_of
+from vqcore.ops.extension import is_transformed
+from vqcore.ops.quantization import Quantized, quantize, unfused
+from vqcore.ops.tracing import (
     is_eager,
     is_traced,
     known_shape,
     nearest_indices,
     without_tracer_warnings,
 )
-from vqcore.nn._training_ops import around_search
-from vqcore.nn._utilization import RecentIndices, Utilization, utilization_of
-from vqcore.ops.extension import is_transformed
-from vqcore.ops.quantization import Quantized, quantize, unfused
 from vqcore.rows import Array, Data
 
 # float32 holds each seed, so an average of equal buffers keeps it.

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from vqcore.nn._tracing import is_exporting_onnx
 from vqcore.ops.arguments import MAX_INT64
 from vqcore.ops.indices import checked_indices
+from vqcore.ops.tracing import is_exporting_onnx
 from vqcore.rows import Array, as_tensor
 from vqcore.rows.arrays import check_readable
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vqcore.nn._allocation import SelfInitialising
-from vqcore.nn._tracing import without_tracer_warnings
+from vqcore.ops.tracing import without_tracer_warnings
 from vqcore.rows import Array, Data, as_rows, as_tensor
 from vqcore.rows.arrays import check_readable
 

@@ -14,12 +14,12 @@ from vqcore.nn._layout import QuantizerOutput, RowLayout, projections
 from vqcore.nn._quantizer import unflattened, widened, without_masked
 from vqcore.nn._read_only import read_only
 from vqcore.nn._settings import check_share, checked_codes, checked_sizes
-from vqcore.nn._tracing import is_eager, is_exporting_onnx, is_traced, known_shape
 from vqcore.nn._utilization import Utilization, stacked
 from vqcore.nn._vector_quantizer import VectorQuantizer
 from vqcore.ops.arguments import integer_argument
 from vqcore.ops.extension import is_transformed, working_dtype
 from vqcore.ops.residual import MAX_BEAM
+from vqcore.ops.tracing import is_eager, is_exporting_onnx, is_traced, known_shape
 from vqcore.rows import Array, Data, as_tensor
 from vqcore.rows.arrays import check_elements
 

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqcore.nn._tracing import known_shape
 from vqcore.nn._vector_quantizer import VectorQuantizer
 from vqcore.ops.extension import working_dtype
 from vqcore.ops.residual import residual_quantize
+from vqcore.ops.tracing import known_shape
 
 
 def search(

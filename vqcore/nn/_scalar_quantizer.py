@@ -10,9 +10,9 @@ from vqcore.nn._gradients import straight_through
 from vqcore.nn._indices import in_range, index_argument
 from vqcore.nn._layout import QuantizerOutput, RowLayout, projections
 from vqcore.nn._quantizer import unflattened, widened, without_masked
-from vqcore.nn._tracing import is_eager, without_tracer_warnings
 from vqcore.nn._utilization import RecentIndices, Utilization, utilization_of
 from vqcore.ops.arguments import MAX_CODES, integer_argument
+from vqcore.ops.tracing import is_eager, without_tracer_warnings
 from vqcore.rows import Array, Data
 from vqcore.rows.arrays import MAX_ELEMENTS
 

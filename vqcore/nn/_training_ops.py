@@ -18,10 +18,10 @@ from torch import Tensor
 from vqcore.nn import _updates, _warmup
 from vqcore.nn._recompute import is_recomputing
 from vqcore.nn._state import Reservoir, State
-from vqcore.nn._tracing import is_eager
 from vqcore.nn._updates import sharing_ranks
 from vqcore.ops.batching import mapped_first, register_vmap
 from vqcore.ops.extension import define_op
+from vqcore.ops.tracing import is_eager
 
 _STATE_SIZE = len(State._fields)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from vqcore.nn._recompute import is_recomputing
-from vqcore.nn._tracing import is_eager
 from vqcore.ops.extension import define_op, is_transformed
+from vqcore.ops.tracing import is_eager
 
 # Few enough that a collapse shows at once, where a moving average takes hundreds of calls.
 RECENT_CALLS = 10

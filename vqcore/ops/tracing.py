@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from vqcore.ops import nearest
+from vqcore.ops.assignment import nearest
 from vqcore.ops.extension import is_transformed, without_autocast, working_dtype
 
 

@@ -9,7 +9,8 @@ import torch
 from quantizer_helpers import EVERY_KIND, assert_same, gaussian, trained
 from torch.testing import assert_close
 
-from vqcore.nn import VectorQuantizer
+import vqcore
+from vqcore.nn import HierarchicalSoftmax, VectorQuantizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -82,6 +83,39 @@ def test_a_trace_survives_a_file(kind):
     torch.jit.save(torch.jit.trace(model, gaussian(3, 6, 6)), file)
     loaded, x = torch.jit.load(io.BytesIO(file.getvalue())), gaussian(17, 6, 6, seed=1)
     assert_close(loaded(x), model(x))
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, layer, call):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x):
+        return tuple(self.call(self.layer, x))
+
+
+def softmax_uses(layer, x):
+    return layer(x, x.argmax(1)), layer.log_prob(x), *layer.topk(x, 2)
+
+
+UNMASKED = {
+    "residual": lambda: Calls(trained("residual"), lambda layer, x: layer(x)),
+    "beam": lambda: Calls(trained("residual", beam=3), lambda layer, x: layer(x)),
+    "op": lambda: Calls(trained("vector"), lambda layer, x: vqcore.quantize(x, layer.codebook)),
+    "softmax": lambda: Calls(HierarchicalSoftmax(6, 11), softmax_uses),
+    "sparse": lambda: Calls(HierarchicalSoftmax(6, 11, sparse=True), softmax_uses),
+}
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("kind", UNMASKED)
+def test_a_saved_trace_without_a_mask_keeps_its_results_and_gradient(kind):
+    model, file = UNMASKED[kind]().eval(), io.BytesIO()
+    torch.jit.save(torch.jit.trace(model, gaussian(3, 6)), file)
+    loaded, x = torch.jit.load(io.BytesIO(file.getvalue())), gaussian(17, 6, seed=1)
+    ours, theirs = loaded(x.requires_grad_()), model(x)
+    assert_close(ours, theirs)
+    assert_close(*(torch.autograd.grad(out[0].sum() + out[2].sum(), x) for out in (ours, theirs)))
 
 
 def test_a_trace_of_a_learning_quantizer_names_torch_export():

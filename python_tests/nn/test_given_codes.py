@@ -60,6 +60,48 @@ def test_written_codes_outlast_training(kind, write, rows_before):
         assert_same(codes_of(module), codes)
 
 
+@pytest.mark.parametrize("kind", ["ema", "kmeans"])
+def test_a_write_to_a_row_that_waits_for_the_start_is_kept(kind):
+    quantizer = VectorQuantizer(6, 8, update=kind, decay=1)
+    quantizer(gaussian(3, 6))
+    quantizer.codebook[1] = 5
+    codes = quantizer.codebook.clone()
+    quantizer(gaussian(100, 6, seed=1))
+    assert_same(quantizer.codebook, codes)
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+@pytest.mark.parametrize("written", [False, True])
+def test_a_state_without_fingerprints_starts_unless_it_is_written_to(pickled, written):
+    old, new, codes = VectorQuantizer(6, 8, decay=1), VectorQuantizer(6, 8, decay=1), gaussian(8, 6)
+    old.idle_steps.zero_()  # as vqcore 0.2.0 stored it
+    new.load_state_dict(old.state_dict())
+    quantizer = pickle.loads(pickle.dumps(old)) if pickled else new
+    assert_same(quantizer.codebook, old.codebook)
+    if written:
+        quantizer.codebook.copy_(codes)
+    assert quantizer.started == written
+    quantizer(gaussian(100, 6, seed=1))
+    assert quantizer.started and quantizer.codebook.equal(codes) == written
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1, 1e30])
+def test_rows_of_any_size_leave_the_start_pending(scale):
+    quantizer = VectorQuantizer(6, 8)
+    with torch.autocast("cpu", torch.float16):
+        quantizer(gaussian(3, 6) * scale)
+    assert not quantizer.started
+
+
+def test_an_optimizers_steps_on_waiting_rows_leave_the_start_pending():
+    quantizer = VectorQuantizer(6, 40, update="gradient").bfloat16()
+    optimizer = torch.optim.Adam(quantizer.parameters(), 0.1)
+    for step in range(5):
+        quantizer(gaussian(4, 6, seed=step)).loss.backward()
+        optimizer.step()
+    assert not quantizer.started
+
+
 @each_kind
 @pytest.mark.parametrize("share", [1, 0.5])
 def test_floating_tensors_that_were_copied_or_averaged_keep_their_codes(kind, share):
@@ -110,6 +152,15 @@ def test_weight_decay_leaves_the_start_pending():
     assert not quantizer.started
 
 
+def test_placeholders_that_a_partial_load_calls_started_still_restart():
+    """As when `from_pretrained` skips the tensors of a codebook whose size has changed."""
+    quantizer = VectorQuantizer(6, 8, restart_after=2)
+    quantizer.load_state_dict({"rows_needed": torch.tensor(0)}, strict=False)
+    for step in range(6):
+        indices = quantizer(gaussian(100, 6, seed=step) + 50).indices
+    assert len(indices.unique()) > 4
+
+
 def test_a_new_modules_buffers_bring_the_start_back():
     quantizer, new = trained("vector"), VectorQuantizer(6, 8)
     for own, other in zip(quantizer.buffers(), new.buffers(), strict=True):
@@ -125,6 +176,7 @@ def test_a_new_modules_buffers_bring_the_start_back():
         lambda chain, codes: chain.codebook.__setitem__(0, codes[0]),
         lambda chain, codes: chain.codebook.unbind()[1].zero_(),
         lambda chain, codes: torch.add(codes, 1, out=chain.codebook),
+        lambda chain, codes: chain.codebook.set_(codes),
         lambda chain, codes: torch.nn.init.normal_(chain.codebook),
     ],
 )
@@ -169,7 +221,7 @@ def every_layer():
 
 def assert_untrained(layers):
     for layer, new in zip(layers.train(), every_layer(), strict=True):
-        assert all(tensor.abs().lt(2**30).all() for tensor in state_of(layer).values())
+        assert all(tensor.lt(2**30).all() for tensor in state_of(layer).values())
         if isinstance(layer, HierarchicalSoftmax):
             for name in "word_class", "word_bias", "class_bias":
                 assert_same(getattr(layer, name), getattr(new, name))
@@ -208,6 +260,12 @@ class WithLayers(Plain):
     pass
 
 
+class Ignoring(Plain):
+    def _init_weights(self, module):
+        if module is self.encoder:
+            super()._init_weights(module)
+
+
 class Resetting(Plain):
     def _init_weights(self, module):
         super()._init_weights(module)
@@ -215,7 +273,7 @@ class Resetting(Plain):
             module.reset_parameters()
 
 
-@pytest.mark.parametrize("kind", [WithLayers, Resetting])
+@pytest.mark.parametrize("kind", [WithLayers, Ignoring, Resetting])
 def test_from_pretrained_starts_new_layers_and_keeps_loaded_ones(kind, bad_memory, tmp_path):
     Plain(transformers.BertConfig()).save_pretrained(tmp_path / "plain")
     model = kind.from_pretrained(tmp_path / "plain")

@@ -74,3 +74,10 @@ def test_checkpointing_repeats_the_dropout_and_updates_once(reentrant):
         return state_of(quantizer), x.grad
 
     assert_same(train(lambda *a: checkpoint(*a, use_reentrant=reentrant)), train(lambda f, x: f(x)))
+
+
+def test_thawing_a_chain_that_is_not_frozen_leaves_its_frozen_stage():
+    chain = ResidualQuantizer(6, 8, 2)
+    chain.stages[1].freeze()
+    for mode in False, True, True, False, False:
+        assert [stage.frozen for stage in chain.freeze(mode).stages] == [mode, True]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqcore.acceleration.patch import Patch, nearest_indices
+from vqcore.acceleration.patch import Patch, nearest_codes
 
 
 class DacPatch(Patch):
@@ -21,7 +21,7 @@ class DacPatch(Patch):
         codes = lookup.weight
         if codes.is_meta:  # offloaded weights are there only while their module is called
             codes = lookup(torch.arange(len(codes), device=hidden_states.device))
-        indices = nearest_indices(hidden_states.transpose(1, 2), codes, "cosine")
+        indices = nearest_codes(hidden_states.transpose(1, 2), codes, cosine=True)
         return lookup(indices).transpose(1, 2), indices
 
     def tables(self) -> list[Tensor]:

@@ -1,15 +1,13 @@
 """What the patches of all libraries share: how one sits on a module and travels with it."""
 
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
-from vqcore.ops import nearest
+from vqcore.ops.tracing import nearest_indices
 
 
 class Part(NamedTuple):
@@ -76,18 +74,6 @@ class Patch(ABC):
         return replica
 
 
-def nearest_indices(x: Tensor, codes: Tensor, metric: str = "euclidean") -> Tensor:
-    if not _is_exporting_onnx():
-        # The libraries give a row of NaN the code 0. Our -1 would crash their lookups.
-        return nearest(x, codes, metric=metric).indices.clamp_min(0)
-    # ONNX has no op for our search, and gets a matrix product like the libraries' own.
-    x, codes = x.float(), codes.float()
-    if metric == "cosine":
-        codes = torch.nn.functional.normalize(codes)
-    offsets = 0 if metric == "cosine" else codes.square().sum(1) / 2
-    return (x @ codes.t() - offsets).argmax(x.dim() - 1)
-
-
-def _is_exporting_onnx() -> bool:
-    is_recording = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return is_recording and "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+def nearest_codes(x: Tensor, codes: Tensor, *, cosine: bool = False) -> Tensor:
+    """The libraries give a row of NaN the code 0. Our -1 would crash their lookups."""
+    return nearest_indices(x, codes, cosine=cosine).clamp_min(0)

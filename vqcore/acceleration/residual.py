@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from vqcore.acceleration.patch import Part, Patch, nearest_indices
+from vqcore.acceleration.patch import Part, Patch, nearest_codes
 
 
 class ResidualPatch(Patch):
@@ -32,7 +32,7 @@ class ResidualPatch(Patch):
         rows, chosen = latents.detach().transpose(1, 2).contiguous(), []
         for codebook in self.codebooks()[:count]:
             codes = self.codes(codebook).detach()
-            chosen.append(nearest_indices(rows, codes))
+            chosen.append(nearest_codes(rows, codes))
             rows = rows - torch.embedding(codes, chosen[-1])
             del codes  # Mimi's next quotient takes its memory, which is still in the cache
         return torch.stack(chosen)

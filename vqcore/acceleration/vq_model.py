@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vqcore.acceleration.patch import Patch, nearest_indices
+from vqcore.acceleration.patch import Patch, nearest_codes
 
 
 class VQModelPatch(Patch):
@@ -19,7 +19,7 @@ class VQModelPatch(Patch):
     def forward(self, z: Tensor) -> tuple[Tensor, Tensor, tuple[None, None, Tensor]]:
         layer = self.module
         pixels = z.movedim(1, 3).contiguous()  # (B, H, W, C)
-        indices = nearest_indices(pixels.view(-1, layer.vq_embed_dim), layer.embedding.weight)
+        indices = nearest_codes(pixels.view(-1, layer.vq_embed_dim), layer.embedding.weight)
         chosen = layer.embedding(indices).view_as(pixels)
 
         commitment_loss = (chosen.detach() - pixels).pow(2).mean()

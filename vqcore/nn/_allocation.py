@@ -31,7 +31,7 @@ def initialise_(tensor: Tensor, values: Tensor) -> None:
 
 
 class SelfInitialising(nn.Module):
-    """Its tensors, and those of its projections, never hold what was in memory."""
+    """Its tensors never hold what was in memory."""
 
     def _initialise(self, name: str) -> None:
         """Gives one of the module's own tensors its untrained values, through nn.init."""
@@ -49,8 +49,5 @@ class SelfInitialising(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         if getattr(fn, "__qualname__", "").startswith("Module.to_empty."):
-            for child in self.children():
-                if recurse and isinstance(child, nn.Linear):
-                    child.reset_parameters()
             self._initialise_all()
         return self

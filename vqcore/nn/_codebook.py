@@ -15,13 +15,21 @@ from vqcore.nn._quantizer import Quantizer, unflattened, widened, without_masked
 from vqcore.nn._recompute import CodebookHistory, is_recomputing
 from vqcore.nn._settings import check_update_rule, checked_codes, checked_schedule, checked_sizes
 from vqcore.nn._shard import copy_whole, is_sharded, write_moved_codes
-from vqcore.nn._state import ZEROS_SEED, Reservoir, State, awaits_start, placeholders
+from vqcore.nn._state import (
+    Reservoir,
+    State,
+    add_missing_fingerprints,
+    awaits_start,
+    cancel_start,
+    fingerprints,
+)
 from vqcore.nn._training_ops import around_search
 from vqcore.nn._utilization import RecentIndices, Utilization, utilization_of
 from vqcore.ops.extension import is_transformed
 from vqcore.ops.quantization import Quantized, quantize, unfused
 from vqcore.ops.tracing import (
     is_eager,
+    is_exporting_onnx,
     is_traced,
     known_shape,
     nearest_indices,
@@ -29,16 +37,13 @@ from vqcore.ops.tracing import (
 )
 from vqcore.rows import Array, Data
 
-# float32 holds each seed, so an average of equal buffers keeps it.
-_MOST_SEEDS = 2**24
-
 
 def _unit(vectors: Tensor) -> Tensor:
     return nn.functional.normalize(widened(vectors), dim=-1)
 
 
 def _quantize(rows: Tensor, codes: Tensor, mask: Tensor | None) -> Quantized:
-    if not is_traced():
+    if not is_exporting_onnx():
         return quantize(rows, codes, mask=mask)
     with without_tracer_warnings():
         return Quantized(*unfused(rows, codes, mask, nearest_indices(rows, codes)))
@@ -80,6 +85,7 @@ class Codebook(Quantizer):
 
     _shard: Tensor | None = None
     _warned = False
+    _seed = 0  # of the placeholders
 
     def __init__(
         self,
@@ -134,7 +140,10 @@ class Codebook(Quantizer):
 
     def reset_parameters(self) -> None:
         """Return the codebook to the untrained state, with random codes of about unit length."""
-        self._seed = self._new_seed()
+        # Ranks that each hold a shard of a parameter must agree, whatever their own seeds.
+        if self.init == "kmeans" and self.update != "gradient":
+            drawn = torch.randint(2**31, (), device="cpu")
+            self._seed = int(drawn) if is_eager(drawn) else 0
         self._initialise_all()
 
     @property
@@ -183,8 +192,8 @@ class Codebook(Quantizer):
         if self._shard is not None:
             copy_whole(self._shard, codes)
         self.ema_weights.fill_(1)
-        for buffer in self.recent_counts, self.idle_steps, self.rows_needed:
-            buffer.zero_()
+        self.recent_counts.zero_()
+        cancel_start(self._state())
         self._forget_old_state()
 
     @torch.no_grad()
@@ -286,9 +295,9 @@ class Codebook(Quantizer):
         # The start moves codes too, so this copy is not the one below.
         gathered = None if self._shard is None else state[0].clone()
         before_search, after_search = around_search(inputs)
-        skip_zeros = self.init == "residual"
+        skip_zeros, optimized = self.init == "residual", self.update == "gradient"
         codes = before_search(
-            state, started, inputs, mask, skip_zeros, self.distributed, self.warmup
+            state, started, inputs, mask, skip_zeros, self.distributed, self.warmup, optimized
         )
         if not torch.compiler.is_compiling() and started is not None:
             self._history.record(rows, codes)
@@ -339,24 +348,25 @@ class Codebook(Quantizer):
             )
         self._warned = True
 
-    def _new_seed(self) -> int:
-        """Of the placeholders, or 0 if there are none."""
-        if self.init != "kmeans":
-            return ZEROS_SEED if self.init == "residual" else 0
-        drawn = torch.randint(ZEROS_SEED + 1, _MOST_SEEDS, (), device="cpu")
-        # Ranks that each hold a shard of a parameter must agree, whatever their own seeds.
-        return int(drawn) if is_eager(drawn) and self.update != "gradient" else _MOST_SEEDS
+    def _placeholders(self) -> Tensor:
+        """The same each time, since a loader initialises the codes and their fingerprints apart."""
+        codes = torch.zeros(self.codebook.shape, dtype=torch.float32, device="cpu")
+        if self.init == "residual":
+            return codes
+        generator = torch.Generator().manual_seed(self._seed)
+        return codes.normal_(std=self.codebook_dim**-0.5, generator=generator)
 
     def _initialise(self, name: str) -> None:
         tensor = getattr(self, name)
-        if name != "codebook":
-            needed = self.codebook_size if self._seed else 0
-            values = {"ema_weights": 1, "idle_steps": -self._seed, "rows_needed": needed}
-            nn.init.constant_(tensor, values.get(name, 0))
-        elif not self._seed:
+        waits = self.init != "random"
+        if waits and name in ("codebook", "idle_steps") and not tensor.is_meta:
+            codes = self._placeholders()
+            initialise_(tensor, codes if name == "codebook" else fingerprints(codes))
+        elif name == "codebook":
             nn.init.normal_(tensor, std=self.codebook_dim**-0.5)
-        elif not tensor.is_meta:
-            initialise_(tensor, placeholders(tensor.shape, self._seed))
+        else:
+            values = {"ema_weights": 1, "rows_needed": self.codebook_size if waits else 0}
+            nn.init.constant_(tensor, values.get(name, 0))
         self._forget_old_state()
 
     def _forget_old_state(self) -> None:
@@ -375,8 +385,8 @@ class Codebook(Quantizer):
         """Also takes the pickles of vqcore 0.1.0 and 0.2.0."""
         if state.pop("_follows_a_stage", False) and state["init"] == "kmeans":
             state["init"] = "residual"
-        seed = {"kmeans": _MOST_SEEDS, "residual": ZEROS_SEED, "random": 0}[state["init"]]
-        super().__setstate__({"_recent": RecentIndices(), "warmup": False, "_seed": seed} | state)
+        super().__setstate__({"_recent": RecentIndices(), "warmup": False} | state)
+        add_missing_fingerprints(self._state())
         self._forget_old_state()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Codebook":
@@ -407,6 +417,6 @@ class Codebook(Quantizer):
                 if buffer.is_meta and not self.codebook.is_meta:
                     setattr(self, name, torch.empty_like(buffer, device=self.codebook.device))
                     self._initialise(name)
-            self.rows_needed.zero_()
-            self.idle_steps.zero_()
+            cancel_start(self._state())
+        add_missing_fingerprints(self._state())
         self._forget_old_state()

@@ -9,13 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vqcore.nn._allocation import SelfInitialising, initialise_
-from vqcore.ops.arguments import (
-    MAX_CODES,
-    integer_argument,
-    real_argument,
-)
+from vqcore.ops.arguments import MAX_CODES, integer_argument, real_argument
 from vqcore.ops.extension import without_autocast, working_dtype
 from vqcore.ops.softmax import hierarchical_cross_entropy, top_words
+from vqcore.ops.tracing import without_tracer_warnings
 from vqcore.ops.validation import check_shape
 from vqcore.rows import Array, Data, as_rows, as_tensor
 from vqcore.rows.arrays import MAX_DIM, check_elements, check_readable
@@ -133,9 +130,10 @@ class HierarchicalSoftmax(SelfInitialising):
     def log_prob(self, hidden: Data) -> Tensor:
         """Every word's log-probability, (..., num_words). It costs as much as a full softmax."""
         hidden = self._checked(hidden)
-        check_elements((*hidden.shape[:-1], self.num_words), "a result")
-        for name in "class_weight", "class_bias", "word_weight", "word_bias", "word_class":
-            check_readable(getattr(self, name), name)
+        with without_tracer_warnings():
+            check_elements((*hidden.shape[:-1], self.num_words), "a result")
+            for name in "class_weight", "class_bias", "word_weight", "word_bias", "word_class":
+                check_readable(getattr(self, name), name)
         real = working_dtype(hidden, self.class_weight, self.word_weight)
         rows = hidden.reshape(-1, self.in_features).to(real)
         with without_autocast(hidden):
@@ -201,9 +199,10 @@ class HierarchicalSoftmax(SelfInitialising):
 
     def _checked(self, hidden: Data) -> Tensor:
         hidden = self._rows(hidden)
-        if hidden.shape[-1:] != (self.in_features,):
-            raise ValueError(
-                f"hidden must have shape (..., {self.in_features}), got {tuple(hidden.shape)}"
-            )
-        check_readable(hidden, "hidden")
+        with without_tracer_warnings():
+            if hidden.shape[-1:] != (self.in_features,):
+                raise ValueError(
+                    f"hidden must have shape (..., {self.in_features}), got {tuple(hidden.shape)}"
+                )
+            check_readable(hidden, "hidden")
         return hidden

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from vqcore.nn._allocation import SelfInitialising
 from vqcore.nn._quantizer import Quantizer, without_masked
 from vqcore.ops.extension import without_autocast
 from vqcore.rows.arrays import check_elements
@@ -16,12 +17,19 @@ class QuantizerOutput(NamedTuple):
     loss: Tensor
 
 
+class Projection(SelfInitialising, nn.Linear):
+    """A pretrained model's `_init_weights` need not know linear layers."""
+
+    def _initialise(self, name: str) -> None:
+        nn.init.uniform_(getattr(self, name), -(self.in_features**-0.5), self.in_features**-0.5)
+
+
 def projections(dim: int, row_size: int) -> tuple[nn.Linear, nn.Linear] | None:
     """The linear layers from `dim` to `row_size` and back, if the two differ."""
     if dim == row_size:
         return None
     check_elements((dim, row_size), "a projection from dim to slices * codebook_dim")
-    return nn.Linear(dim, row_size), nn.Linear(row_size, dim)
+    return Projection(dim, row_size), Projection(row_size, dim)
 
 
 def _project(layer: nn.Linear, rows: Tensor) -> Tensor:

@@ -64,21 +64,19 @@ class Quantizer(SelfInitialising):
             raise TypeError(f"mode must be True or False, got {mode!r}")
         parameters = dict(self.named_parameters())
         stages = {n: m for n, m in self.named_modules() if n and isinstance(m, Quantizer)}
-        if mode and not self._frozen:
-            stopped = [
-                name for name, parameter in parameters.items() if not parameter.requires_grad
-            ]
-            self._stopped_before = frozenset(stopped + [n for n in stages if stages[n].frozen])
-        for name, stage in stages.items():
-            if mode or name not in self._stopped_before:
-                stage.freeze(mode)
         if mode:
+            if not self._frozen:
+                stopped = [n for n in parameters if not parameters[n].requires_grad]
+                self._stopped_before = frozenset(stopped + [n for n in stages if stages[n].frozen])
+            for stage in stages.values():
+                stage.freeze()
             self.requires_grad_(False)
             self.zero_grad()  # an optimizer's momentum moves a parameter whose gradient is zero
         elif self._frozen:
+            for name in stages.keys() - self._stopped_before:
+                stages[name].freeze(False)
             for name in parameters.keys() - self._stopped_before:
                 parameters[name].requires_grad_()
-            self._stopped_before = frozenset()
         self._frozen = mode
         return self
 
@@ -115,10 +113,7 @@ class Quantizer(SelfInitialising):
         self, x: Tensor, mask: Tensor | None, codebook: Tensor | None
     ) -> tuple[Tensor, Tensor | None, torch.Size]:
         """The rows, their mask (N,), and the shape that N stands for."""
-        if torch.jit.is_tracing():
-            with without_tracer_warnings():
-                self._check_input(x, mask, codebook)
-        else:
+        with without_tracer_warnings():
             self._check_input(x, mask, codebook)
         if self.channels_first:
             x = x.movedim(1, x.ndim - 1)

@@ -53,6 +53,9 @@ class _ReadOnly(Tensor):
                 raise RuntimeError(_MESSAGE)
             return _guarded(result, sources)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        raise RuntimeError(_MESSAGE)  # it bypasses __torch_function__
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.detach().clone().__reduce_ex__(protocol)
 

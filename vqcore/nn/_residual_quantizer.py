@@ -41,11 +41,10 @@ def _padded_stack(parts: list[Tensor], axis: int, fill: float) -> Tensor:
 
 
 def _needs_gradient(rows: Tensor, codebooks: list[Tensor]) -> bool:
-    if not torch.is_grad_enabled():
-        return torch.jit.is_tracing()  # which checks its graph against one made without gradients
-    if torch.compiler.is_exporting() or is_transformed() or torch.jit.is_tracing():
-        return True  # the tensors at hand do not tell
-    return rows.requires_grad or any(codebook.requires_grad for codebook in codebooks)
+    if torch.jit.is_tracing():  # which checks its graph against one made without gradients
+        return True
+    unknown = torch.compiler.is_exporting() or is_transformed()  # the tensors at hand do not tell
+    return torch.is_grad_enabled() and (unknown or any(t.requires_grad for t in (rows, *codebooks)))
 
 
 class ResidualQuantizer(RowLayout):

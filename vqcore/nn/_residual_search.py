@@ -31,9 +31,10 @@ def search(
 
 
 def _elements(rows: Tensor, mask: Tensor | None) -> Any:
-    if mask is None:
+    if mask is None and not torch.jit.is_tracing():
         return torch.sym_max(rows.numel(), 1)
-    return (mask.sum() * rows.shape[1]).clamp_min(1)
+    kept = torch.ones_like(rows[:, 0], dtype=torch.bool) if mask is None else mask
+    return (kept.sum() * rows.shape[1]).clamp_min(1)
 
 
 def loss_value(

@@ -29,10 +29,8 @@ def constant(values: tuple[float, ...], like: Tensor) -> Tensor:
     """Not a buffer, which `.half()` would round and `from_pretrained` leave uninitialised."""
     if is_eager(like):
         return _kept_constant(values, like.dtype, like.device)
-    if torch.jit.is_tracing():
-        with without_tracer_warnings():
-            return torch.tensor(values, dtype=like.dtype, device=like.device)
-    return torch.tensor(values, dtype=like.dtype, device=like.device)
+    with without_tracer_warnings():
+        return torch.tensor(values, dtype=like.dtype, device=like.device)
 
 
 class ScalarQuantizer(RowLayout):

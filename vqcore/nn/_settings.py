@@ -5,12 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from vqcore.ops.arguments import (
-    MAX_CODES,
-    MAX_INT64,
-    integer_argument,
-    real_argument,
-)
+from vqcore.ops.arguments import MAX_CODES, MAX_INT64, integer_argument, real_argument
 from vqcore.ops.validation import check_shape
 from vqcore.rows import Array, as_tensor
 from vqcore.rows.arrays import MAX_DIM, MAX_ELEMENTS, check_elements, check_readable

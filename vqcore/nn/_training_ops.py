@@ -34,6 +34,7 @@ def _before_search(
     skip_zeros: bool,
     distributed: bool,
     warmup: bool = False,
+    optimized: bool = False,
 ) -> Tensor:
     """Returns a copy of the codebook, since backward needs it as it was before the update."""
     if is_recomputing():
@@ -44,7 +45,7 @@ def _before_search(
     own = State(*state)
     if started is None or not int(started) or (rows.is_cpu and int(own.rows_needed) > 0):
         calls = _warmup.CALLS if warmup else 0
-        _updates.start(own, rows, mask, skip_zeros, calls, sharing_ranks(distributed))
+        _updates.start(own, rows, mask, skip_zeros, calls, optimized, sharing_ranks(distributed))
         if started is not None:
             started.fill_(max(1 - int(own.rows_needed), 0))
     elif int(started) > 1:
@@ -87,7 +88,7 @@ def _after_search(
 
 before_search = define_op(
     "_before_search(Tensor(a!)[] state, Tensor(b!)? started, Tensor rows, Tensor? mask, "
-    "bool skip_zeros, bool distributed, bool warmup=False) -> Tensor",
+    "bool skip_zeros, bool distributed, bool warmup=False, bool optimized=False) -> Tensor",
     lambda state, *_: state[0].new_empty(state[0].shape),
     _before_search,
     (torch.Tag.cudagraph_unsafe,),

@@ -17,8 +17,7 @@ from vqcore.nn._state import (
     State,
     awaits_start,
     cancel_start,
-    placeholders,
-    seed_of,
+    fingerprints,
 )
 from vqcore.ops import kmeans
 from vqcore.ops.ranks import Ranks
@@ -70,12 +69,20 @@ def fit(state: State, rows: Tensor, ranks: Ranks, **options: Any) -> None:
 
 
 def start(
-    state: State, rows: Tensor, mask: Tensor | None, skip_zeros: bool, warmup: int, ranks: Ranks
+    state: State,
+    rows: Tensor,
+    mask: Tensor | None,
+    skip_zeros: bool,
+    warmup: int,
+    optimized: bool,
+    ranks: Ranks,
 ) -> None:
     """Collects rows for the k-means start. Once there are K it runs, and `warmup` calls follow."""
     copy_from_first(state, ranks)
     needed = int(state.rows_needed)
     if needed <= 0:
+        # A partial load can leave fingerprints, and then no code would ever count as dead.
+        state.idle_steps.clamp_min_(0)
         return
     if not awaits_start(state):
         return cancel_start(state)
@@ -89,10 +96,11 @@ def start(
     rows = gather(rows[..., _in_all_slices(kept), :], ranks)
     held, count = state.codebook.shape[-2] - needed, rows.shape[-2]
     if count < needed:
-        if seed := seed_of(state):  # or weight decay would wear the placeholders down
-            state.codebook[..., held:, :] = placeholders(state.codebook.shape, seed)[..., held:, :]
         state.codebook[..., held : held + count, :] = rows
         state.rows_needed.sub_(count)
+        state.idle_steps.copy_(fingerprints(state.codebook))
+        if optimized:  # these codes get a gradient, and a step must not pass for a user's write
+            state.idle_steps[..., : held + count] = 0
         return
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* distinct rows")  # restarts move the codes left over

@@ -8,6 +8,7 @@ from torch import Tensor
 from vqcore.ops.assignment import search
 from vqcore.ops.codebooks import EUCLIDEAN, PreparedCodebook, search_operands
 from vqcore.ops.extension import define_op, is_transformed, library, working_dtype
+from vqcore.ops.tracing import records_ops
 from vqcore.ops.validation import check_devices
 from vqcore.rows import Data, as_rows, as_tensor
 from vqcore.rows.arrays import check_readable
@@ -177,6 +178,6 @@ def quantize(
     x = as_rows(x, "x")
     codes, packed, number = search_operands(codebook, metric)
     mask = None if mask is None else as_tensor(mask, "mask")
-    if torch.compiler.is_compiling() and not is_transformed():
+    if records_ops():
         return Quantized(*torch.ops.vqcore.quantize(x, codes, mask, packed, number))
     return Quantized(*_quantize(x, codes, mask, packed, number))

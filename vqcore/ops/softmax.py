@@ -9,7 +9,8 @@ from torch.autograd.function import once_differentiable
 
 from vqcore.ops.arguments import MAX_INT64, integer_argument
 from vqcore.ops.batching import register_loop
-from vqcore.ops.extension import define_op, is_transformed, library, working_dtype
+from vqcore.ops.extension import define_op, library, working_dtype
+from vqcore.ops.tracing import records_ops
 from vqcore.ops.validation import check_devices
 from vqcore.rows import Array, as_tensor
 
@@ -153,10 +154,9 @@ def _cross_entropy(
     if not sparse:
         return _CrossEntropy.apply(*arguments)[0]
     apply = _SparseCrossEntropy.apply
-    # No graph can hold a sparse gradient.
-    return (torch.compiler.disable(apply) if torch.compiler.is_compiling() else apply)(*arguments)[
-        0
-    ]
+    if torch.compiler.is_compiling():  # no graph can hold a sparse gradient
+        apply = torch.compiler.disable(apply)
+    return apply(*arguments)[0]
 
 
 def hierarchical_cross_entropy(
@@ -183,9 +183,9 @@ def hierarchical_cross_entropy(
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction must be 'none', 'mean' or 'sum', got {reduction!r}")
     op: Any = _cross_entropy
-    if sparse and torch.is_grad_enabled():
+    if sparse and torch.is_grad_enabled() and not torch.jit.is_tracing():
         op = partial(_cross_entropy, sparse=True)
-    elif torch.compiler.is_compiling() and not is_transformed():
+    elif records_ops():
         op = torch.ops.vqcore.hierarchical_cross_entropy
     return op(
         as_tensor(hidden, "hidden"),

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor
@@ -14,6 +14,11 @@ from vqcore.ops.extension import is_transformed, without_autocast, working_dtype
 def is_traced() -> bool:
     """Whether either of the two is recording."""
     return torch.jit.is_tracing() or is_exporting_onnx()
+
+
+def records_ops() -> bool:
+    """Whether a graph is being made, which can hold an op but no autograd.Function."""
+    return (torch.compiler.is_compiling() and not is_transformed()) or torch.jit.is_tracing()
 
 
 def is_exporting_onnx() -> bool:
@@ -38,9 +43,13 @@ def is_eager(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
-@contextmanager
-def without_tracer_warnings() -> Iterator[None]:
+def without_tracer_warnings() -> AbstractContextManager[None]:
     """For checks of shapes, which are not meant to become part of a trace."""
+    return _quiet_tracer() if torch.jit.is_tracing() else nullcontext()
+
+
+@contextmanager
+def _quiet_tracer() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", torch.jit.TracerWarning)
         yield
@@ -50,17 +59,19 @@ def known_shape(tensor: Tensor) -> tuple[int, ...]:
     """For a check. A trace would give each size as a tensor."""
     if not torch.jit.is_tracing():
         return tensor.shape
-    with without_tracer_warnings():
+    with _quiet_tracer():
         return tuple(int(size) for size in tensor.shape)
 
 
-def nearest_indices(rows: Tensor, codebook: Tensor) -> Tensor:
+def nearest_indices(rows: Tensor, codebook: Tensor, *, cosine: bool = False) -> Tensor:
     """Those of `nearest`. ONNX has no exact search, and gets a matrix product."""
     rows, codebook = rows.detach(), codebook.detach()
     if not is_exporting_onnx():
-        return nearest(rows, codebook).indices
+        return nearest(rows, codebook, metric="cosine" if cosine else None).indices
     dtype = working_dtype(rows, codebook)
     rows, codebook = rows.to(dtype), codebook.to(dtype)
+    if cosine:
+        rows, codebook = (torch.nn.functional.normalize(t, dim=-1) for t in (rows, codebook))
     usable = codebook.isfinite().all(-1, keepdim=True)
     # About the codes' mean, an offset that rows and codes share costs no precision.
     center = codebook.where(usable, 0).mean(-2, keepdim=True)

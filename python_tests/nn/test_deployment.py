@@ -65,6 +65,7 @@ def test_onnx_keeps_ties_offsets_and_what_is_not_finite(tmp_path):
     assert_same(run(x)[1], quantizer(x).indices)
 
     quantizer.codebook.sub_(1e4)[3] = math.nan
+    quantizer.codebook[4] = 1e7
     run = onnx_function(quantizer, x, str(tmp_path / "nan.onnx"))
     assert_same(run(x - 1e4)[1], quantizer(x - 1e4).indices)
 

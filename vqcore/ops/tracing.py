@@ -73,8 +73,10 @@ def nearest_indices(rows: Tensor, codebook: Tensor, *, cosine: bool = False) -> 
     if cosine:
         rows, codebook = (torch.nn.functional.normalize(t, dim=-1) for t in (rows, codebook))
     usable = codebook.isfinite().all(-1, keepdim=True)
-    # About the codes' mean, an offset that rows and codes share costs no precision.
-    center = codebook.where(usable, 0).mean(-2, keepdim=True)
+    # About the shortest code, a shared offset costs no precision, and nor does a stray code.
+    lengths = codebook.square().sum(-1, keepdim=True).where(usable, torch.inf)
+    shortest = lengths == lengths.amin(-2, keepdim=True)
+    center = codebook.where(shortest, 0).sum(-2, keepdim=True) / shortest.sum(-2, keepdim=True)
     codebook = (codebook - center).where(usable, 0)
     half_norms = (codebook.square().sum(-1, keepdim=True) / 2).where(usable, torch.inf)
     with without_autocast(rows):

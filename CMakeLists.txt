@@ -46,7 +46,7 @@ file(GLOB cpu_sources CONFIGURE_DEPENDS csrc/cpu/*/*.cpp)
 list(FILTER cpu_sources EXCLUDE REGEX "/isa/table.cpp$")
 Python_add_library(_C MODULE WITH_SOABI ${cpu_sources})
 target_link_libraries(_C PRIVATE vqcore_bindings python_module)
-target_compile_definitions(_C PRIVATE VQCORE_DISPATCH_KEY=CPU)
+target_compile_definitions(_C PRIVATE VQCORE_DISPATCH_KEY=CPU VQCORE_READS_BYTES)
 
 # Apart from torch's headers: their copy of pybind11 would come first, and torch 2.11's refuses the
 # stable ABI.

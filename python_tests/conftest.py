@@ -55,12 +55,13 @@ ONE_OF_EACH_WIDTH = (_C.available_isas()[0], "avx2", "portable")
 BACKENDS = [
     *(f"{isa}:screen" for isa in _C.available_isas()),
     *(
-        pytest.param(isa, marks=() if isa in ONE_OF_EACH_WIDTH else pytest.mark.slow)
+        pytest.param(isa + path, marks=() if isa in ONE_OF_EACH_WIDTH else pytest.mark.slow)
         for isa in _C.available_isas()
+        for path in ("", ":sketch")
     ),
     *(
         pytest.param(f"arm-{name}", marks=[pytest.mark.arm, pytest.mark.slow])
-        for name in ("neon_i8mm:screen", "neon_dot:screen", "portable")
+        for name in ("neon_i8mm:screen", "neon_dot:screen", "neon_dot:sketch", "portable")
     ),
     *(pytest.param(name, marks=pytest.mark.emulator) for name in ("sm_75:plain", "sm_90:tensor")),
     pytest.param("sm_90:wgmma", marks=[pytest.mark.emulator, pytest.mark.slow]),
@@ -81,14 +82,16 @@ def device(request, monkeypatch):
         with emulator.emulate(backend, path=path, seed=zlib.crc32(request.node.name.encode())):
             yield torch.device("cpu")
     elif backend.startswith("arm-"):
-        with arm.emulate(backend.removeprefix("arm-"), always_screens=path == "screen"):
+        with arm.emulate(backend.removeprefix("arm-"), path=path):
             yield torch.device("cpu")
     else:
         before = _C.current_isa()
         _C.limit_isa(backend)
-        _C.always_screen(path == "screen")
+        _C.always_screen(bool(path))
+        _C.always_sketch(path == "sketch")
         yield torch.device("cpu")
         _C.always_screen(False)
+        _C.always_sketch(False)
         _C.limit_isa(before)
 
 

@@ -48,7 +48,7 @@ class Runtime {
 #define VQCORE_OPS(OP)                                   \
   OP(nearest, SearchParams)                              \
   OP(residual_nearest, ResidualParams)                   \
-  OP(packed_size, PackedSizeParams)                      \
+  OP(within, WithinParams)                               \
   OP(prepare, PrepareParams)                             \
   OP(quantize, QuantizeParams)                           \
   OP(quantize_backward, QuantizeBackwardParams)          \

@@ -1,14 +1,15 @@
-// The four element types, and conversions that round as torch does.
+// The element types, and conversions that round as torch does.
 #pragma once
 
 #include "common/inline.h"
 
 namespace vqcore {
 
-enum class Dtype : int32_t { kFloat32, kFloat64, kBFloat16, kFloat16 };
+// Only a database on the CPU may hold bytes.
+enum class Dtype : int32_t { kFloat32, kFloat64, kBFloat16, kFloat16, kUInt8, kInt8 };
 
 VQ_INLINE constexpr int64_t element_size(Dtype dtype) {
-  return dtype == Dtype::kFloat64 ? 8 : dtype == Dtype::kFloat32 ? 4 : 2;
+  return 0x112284 >> 4 * int(dtype) & 15;  // a hex digit for each, from the right
 }
 
 // What two operands are computed in, and the type of their distances, losses and centroids.
@@ -52,7 +53,7 @@ struct Float16 {
   }
 };
 
-// Calls `function` with a value of the C++ type that `dtype` names.
+// Calls `function` with a value of the floating type that `dtype` names.
 template <class Function>
 void with_element_type(Dtype dtype, Function function) {
   switch (dtype) {
@@ -62,7 +63,7 @@ void with_element_type(Dtype dtype, Function function) {
       return function(double{});
     case Dtype::kBFloat16:
       return function(BFloat16{});
-    case Dtype::kFloat16:
+    default:
       return function(Float16{});
   }
 }

@@ -1,6 +1,8 @@
 // The search's two nouns, and what its launchers take. Conventions are those of params.h.
 #pragma once
 
+#include <functional>
+
 #include "common/metrics/list.h"
 #include "common/params.h"
 
@@ -10,8 +12,16 @@ namespace vqcore {
 struct Database {
   Rows codes;  // (B, K, d)
 
-  // Null, or what `prepare` wrote for the question's metric and the search's Real.
+  // Null, or (B, packed_bytes) that `prepare` wrote for the search's Real. A backend ignores what
+  // another backend or version wrote.
   const void* packed = nullptr;
+  int64_t packed_bytes = 0;
+
+  // One problem, as a batch of one.
+  Database problem(int64_t index) const {
+    const char* own = packed ? static_cast<const char*>(packed) + index * packed_bytes : nullptr;
+    return {codes.problem(index), own, packed_bytes};
+  }
 };
 
 // What is asked of each row: a metric, and what to collect.
@@ -32,17 +42,33 @@ struct SearchParams {
   bool* ambiguous = nullptr;  // out (B, N), for profiling: the screen left more than one code
 };
 
-// Launches nothing.
-struct PackedSizeParams {
-  Rows codes;      // (B, K, d)
-  int64_t* bytes;  // out, on the host: for one problem, a multiple of 256
+// Three arrays with an entry for each pair of a row and a code, in any order.
+struct Pairs {
+  int64_t *rows, *indices;
+  void* distances;  // Real: the reported ones
+};
+
+// Every pair of a finite row and a finite code whose defining distance is at most the radius.
+struct WithinParams {
+  Rows x;  // (1, N, d)
+  Database database;
+  MetricKind metric;
+  double radius;  // not NaN
+
+  // Row i meets only the codes before `first_row + i`. Where x is some of the database's own rows,
+  // that gives each pair once. It is K or more to meet all codes.
+  int64_t first_row;
+
+  // With more pairs than this, the launcher stops as soon as it can and allocates none.
+  int64_t max_pairs;
+  std::function<Pairs(int64_t count)> allocate;
 };
 
 // Each problem's bytes stand alone, as vmap slices and repeats them.
 struct PrepareParams {
   Rows codes;  // (B, K, d)
   MetricKind metric;
-  void* packed;  // out (B, bytes)
+  std::function<void*(int64_t bytes)> allocate;  // out (B, bytes), a multiple of 256; called once
 };
 
 // One tensor-core instruction for each sum: sums[i] += a[i] . b[i], rounded to float16 first.

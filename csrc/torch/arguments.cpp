@@ -52,6 +52,7 @@ int32_t shim_dtype(ScalarType type) {
       {ScalarType::Half, aoti_torch_dtype_float16},
       {ScalarType::BFloat16, aoti_torch_dtype_bfloat16},
       {ScalarType::Bool, aoti_torch_dtype_bool},
+      {ScalarType::Char, aoti_torch_dtype_int8},
       {ScalarType::Byte, aoti_torch_dtype_uint8}};
   for (const auto& [each, number] : kNumbers) {
     if (each == type) return number();
@@ -126,7 +127,7 @@ Shape shape_of(const Tensor& tensor) {
 
 ScalarType scalar_type_of(Dtype dtype) {
   constexpr ScalarType kTypes[] = {ScalarType::Float, ScalarType::Double, ScalarType::BFloat16,
-                                   ScalarType::Half};
+                                   ScalarType::Half,  ScalarType::Byte,   ScalarType::Char};
   return kTypes[int(dtype)];
 }
 
@@ -157,9 +158,13 @@ void RowsArgument::require_same_device(const Tensor& other, const char* name) co
          device_name(other));
 }
 
-RowsArgument::RowsArgument(const Tensor& tensor, const char* name, bool batched)
+RowsArgument::RowsArgument(const Tensor& tensor, const char* name, bool batched, bool or_bytes)
     : tensor_(tensor), name_(name), shape_(shape_of(tensor)), batched_(batched) {
-  const Dtype dtype = floating_dtype(tensor, name);
+  const ScalarType type = type_of(tensor);
+  const bool has_bytes = or_bytes && (type == ScalarType::Byte || type == ScalarType::Char);
+  Dtype dtype = !has_bytes                 ? floating_dtype(tensor, name)
+                : type == ScalarType::Byte ? Dtype::kUInt8
+                                           : Dtype::kInt8;
   require(!shape_.empty() && shape_.back() > 0, name,
           " must have shape (..., d) with d at least 1, got ", shape_);
   require(shape_.back() <= kMaxDim, name, "'s last size d may be at most ", kMaxDim, ", got ",
@@ -168,6 +173,9 @@ RowsArgument::RowsArgument(const Tensor& tensor, const char* name, bool batched)
           " must have shape (B, N, d) in a batched call, got ", shape_);
   require_within_limit(shape_, name);
   require_stored(tensor, shape_, name);
+#ifndef VQCORE_READS_BYTES
+  if (has_bytes) tensor_ = copy_of(tensor, scalar_type_of(dtype = Dtype::kFloat16));
+#endif
   int64_t count = 1;
   for (size_t axis = batched; axis + 1 < shape_.size(); ++axis) count *= shape_[axis];
 
@@ -256,7 +264,7 @@ RowsArgument codebook_argument(const Tensor& codebook, const char* name) {
   const int64_t count = sizes[sizes.size() - 2];
   if (count == 0) refuse(name, " must have at least one row, got shape ", shape_of(codebook));
   require_few_enough_codes(count, name);
-  return {codebook, name, sizes.size() == 3};
+  return {codebook, name, sizes.size() == 3, true};
 }
 
 Operands::Operands(const Tensor& x_tensor, const Tensor& codebook_tensor, const char* name)

@@ -46,7 +46,7 @@ void require_few_enough_codes(int64_t count, const char* name);
 // A floating tensor seen as (B, N, d). Making one checks the tensor and allocates nothing.
 class RowsArgument {
  public:
-  RowsArgument(const Tensor& tensor, const char* name, bool batched);
+  RowsArgument(const Tensor& tensor, const char* name, bool batched, bool or_bytes = false);
 
   // The first call makes a copy if the strides need one, so checks use the four below instead.
   const Rows& rows() const;
@@ -90,7 +90,7 @@ class RowsArgument {
   mutable bool needs_copy_;
 };
 
-// (K, d), or (B, K, d) for a batch of problems.
+// (K, d), or (B, K, d) for a batch of problems. It may hold bytes.
 RowsArgument codebook_argument(const Tensor& codebook, const char* name);
 
 // x with its codebook: (..., d) with (K, d), or (B, N, d) with (B, K, d).

@@ -10,20 +10,21 @@ inline MetricKind metric_kind(int64_t number) {
   return MetricKind(number);
 }
 
-inline int64_t packed_size(const RowsArgument& codes) {
-  int64_t bytes;
-  launch(backend().packed_size, codes, {codes.rows(), &bytes});
-  return bytes;
-}
-
-// Nothing if it is of no use: in another precision than the search's, or not this backend's size.
+// Nothing if it is of no use: in another precision than the search's, or not as `prepare` aligns
+// it.
 inline OptionalTensor usable_packed(const RowsArgument& codes, const OptionalTensor& given,
                                     Dtype real) {
-  if (!given || working_dtype(codes.dtype(), codes.dtype()) != real) return std::nullopt;
-  const Shape shape = codes.problem_shape({packed_size(codes)});
-  if (given->dim() == 0 || given->size(given->dim() - 1) != shape.back()) return std::nullopt;
-  const OptionalTensor packed = codes.matching(given, "packed", shape, ScalarType::Byte);
+  if (!given || given->dim() == 0 || working_dtype(codes.dtype(), codes.dtype()) != real)
+    return std::nullopt;
+  const int64_t bytes = given->size(given->dim() - 1);
+  if (bytes == 0 || bytes % 256 != 0) return std::nullopt;
+  const OptionalTensor packed =
+      codes.matching(given, "packed", codes.problem_shape({bytes}), ScalarType::Byte);
   return uintptr_t(packed->const_data_ptr()) % 16 == 0 ? packed : std::nullopt;
+}
+
+inline Database database_of(const RowsArgument& codes, const OptionalTensor& packed) {
+  return {codes.rows(), data_or_null<void>(packed), packed ? packed->size(packed->dim() - 1) : 0};
 }
 
 // x with a codebook to search.
@@ -33,7 +34,7 @@ struct SearchOperands : Operands {
         metric(metric_kind(number)),
         packed(usable_packed(codebook, given, working)) {}
 
-  Database database() const { return {codebook.rows(), data_or_null<void>(packed)}; }
+  Database database() const { return database_of(codebook, packed); }
 
   MetricKind metric;
   OptionalTensor packed;

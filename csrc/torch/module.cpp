@@ -125,6 +125,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("available_isas", &vqcore::cpu::available_isas);
   module.def("current_isa", &vqcore::cpu::current_isa);
   module.def("limit_isa", &vqcore::cpu::limit_isa);
+  module.def("always_sketch", [](bool always) { vqcore::cpu::always_sketches = always; });
   module.def("always_screen", [](bool always) { vqcore::cpu::always_screens = always; });
   module.def("table_width", &vqcore::cpu::table_width);
   bind_auction(module);

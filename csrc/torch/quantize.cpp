@@ -127,12 +127,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> residual_search(Tensor x_tensor,
   Tensor quantized = x.make(decodes ? x.shape() : Shape{0}, type);
 
   std::vector<Database> stages;
-  const int64_t stride = packed ? packed->numel() / depth : 0;
   for (const RowsArgument& group : groups) {
-    for (int64_t stage = 0; stage < group.batch(); ++stage) {
-      stages.push_back({group.rows().problem(stage),
-                        packed ? data_or_null<char>(packed) + stage * stride : nullptr});
-    }
+    const Database all = database_of(group, packed);
+    for (int64_t stage = 0; stage < group.batch(); ++stage) stages.push_back(all.problem(stage));
   }
   launch(backend().residual_nearest, x,
          {x.rows(), stages.data(), depth, metric, beam, real, indices.mutable_data_ptr<int64_t>(),

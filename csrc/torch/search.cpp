@@ -45,15 +45,50 @@ Tensor ambiguous(Tensor x, Tensor codebook, int64_t metric) {
   return flags;
 }
 
+// The last result says whether there were too many pairs. The others are then empty.
+std::tuple<Tensor, Tensor, Tensor, bool> within(Tensor x, Tensor codebook, OptionalTensor packed,
+                                                double radius, int64_t metric, int64_t first_row,
+                                                int64_t max_pairs) {
+  require(codebook.dim() == 2, "codebook must have shape (K, d), got ", shape_of(codebook));
+  const SearchOperands in(x, codebook, packed, metric);
+  require(radius == radius, "max_distance must not be NaN");
+  require(first_row >= 0 && max_pairs >= 0, "first_row and max_pairs must not be negative");
+  Tensor rows, indices, distances;
+  bool are_too_many = true;
+  const auto make = [&](int64_t count) -> Pairs {
+    rows = in.x.make({count}, ScalarType::Long), indices = in.x.make({count}, ScalarType::Long);
+    distances = in.x.make({count}, scalar_type_of(in.working));
+    return {rows.mutable_data_ptr<int64_t>(), indices.mutable_data_ptr<int64_t>(),
+            distances.mutable_data_ptr()};
+  };
+  const auto allocate = [&](int64_t count) {
+    are_too_many = false;
+    return make(count);
+  };
+  launch(backend().within, in.x,
+         {in.x.rows(), in.database(), in.metric, radius, lesser(first_row, in.codebook.count()),
+          max_pairs, allocate});
+  if (are_too_many) make(0);
+  return {rows, indices, distances, are_too_many};
+}
+
+// The packed form of codes that stay where they are.
+Tensor pack(Tensor codebook, int64_t metric) {
+  const RowsArgument codes = codebook_argument(codebook, "codebook");
+  const MetricKind kind = metric_kind(metric);
+  Tensor packed;
+  const auto allocate = [&](int64_t bytes) {
+    packed = codes.make(codes.problem_shape({bytes}), ScalarType::Byte);
+    return packed.mutable_data_ptr();
+  };
+  launch(backend().prepare, codes, {codes.rows(), kind, allocate});
+  return packed;
+}
+
 // A copy of the codes, and their packed form.
 std::tuple<Tensor, Tensor> prepare(Tensor codebook, int64_t metric) {
-  const RowsArgument given = codebook_argument(codebook, "codebook");
-  const MetricKind kind = metric_kind(metric);
-  Tensor copy = given.copy_of(codebook, codebook.scalar_type());
-  const RowsArgument codes = codebook_argument(copy, "codebook");
-  Tensor packed = codes.make(codes.problem_shape({packed_size(codes)}), ScalarType::Byte);
-  launch(backend().prepare, codes, {codes.rows(), kind, packed.mutable_data_ptr()});
-  return {copy, packed};
+  Tensor copy = codebook_argument(codebook, "codebook").copy_of(codebook, codebook.scalar_type());
+  return {copy, pack(copy, metric)};
 }
 
 Tensor tensor_core_sums(Tensor a, Tensor b, Tensor starts) {
@@ -75,6 +110,8 @@ VQCORE_REGISTER(VQCORE_LIBRARY, VQCORE_DISPATCH_KEY, library) {
   library.impl("nearest", TORCH_BOX(&nearest));
   library.impl("_search", TORCH_BOX(&search));
   library.impl("_ambiguous", TORCH_BOX(&ambiguous));
+  library.impl("_within", TORCH_BOX(&within));
+  library.impl("_pack", TORCH_BOX(&pack));
   library.impl("_prepare", TORCH_BOX(&prepare));
   library.impl("_tensor_core_sums", TORCH_BOX(&tensor_core_sums));
 }

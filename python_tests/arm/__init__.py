@@ -101,7 +101,7 @@ def kmeans(isa, x, expected, seed, max_iters):
 
 
 @contextlib.contextmanager
-def emulate(isa, always_screens):
+def emulate(isa, path):
     """Every search also runs on Arm, must give the same bits there, and returns Arm's result."""
     native = {
         name: torch.library.get_kernel(f"vqcore::{name}", "CPU") for name in ("_search", "nearest")
@@ -112,7 +112,13 @@ def emulate(isa, always_screens):
         _, k, metric = rest or (None, None, 0)
         if codebook.dim() == 2:
             x, codebook = x.reshape(1, x.shape[:-1].numel(), x.shape[-1]), codebook[None]
-        found = _ask(isa, (True, always_screens), (x, codebook), (k or 1, metric), expected)
+        found = _ask(
+            isa,
+            (True, ("", "screen", "sketch").index(path)),
+            (x, codebook),
+            (k or 1, metric),
+            expected,
+        )
         assert_same_bits(found, expected)
         return found
 

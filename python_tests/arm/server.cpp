@@ -85,7 +85,8 @@ int main(int, char** arguments) {
   std::fflush(stdout);
   for (OneThread runtime;;) {
     const bool is_search = receive();
-    cpu::always_screens = receive();
+    const int64_t forced = receive();
+    cpu::always_screens = forced >= 1, cpu::always_sketches = forced == 2;
     Operand x, codes;
     is_search ? search(x.rows, codes.rows, runtime) : cluster(x.rows, codes, runtime);
   }

@@ -103,14 +103,6 @@ void poison_outputs(const ResidualParams& p) {
   poison_output(p.quantized, p.x, p.x.count * p.x.dim, real);
 }
 
-void poison_outputs(const PackedSizeParams& p) { poison(p.bytes, 8); }
-
-void poison_outputs(const PrepareParams& p, Runtime& runtime) {
-  int64_t bytes;
-  kernels->packed_size({p.codes, &bytes}, runtime);
-  poison_output(p.packed, p.codes, bytes, 1);
-}
-
 void poison_outputs(const QuantizeParams& p) {
   poison_output(p.quantized, p.x, p.x.count * p.x.dim, element_size(p.x.dtype));
   poison_output(p.indices, p.x, p.x.count, 8);
@@ -187,18 +179,42 @@ void poison_outputs(const TopWordsParams& p) {
   poison_output(p.words, hidden, hidden.count * p.k, 8);
 }
 
-// Most outputs' sizes follow from the params alone.
+// Most outputs are there before the launcher runs.
 template <class Params>
-void poison_outputs(const Params& params, Runtime&) {
+const Params& poisoned(const Params& params) {
   poison_outputs(params);
+  return params;
+}
+
+// These launchers ask for theirs.
+PrepareParams poisoned(const PrepareParams& p) {
+  PrepareParams result = p;
+  result.allocate = [&p](int64_t bytes) {
+    void* packed = p.allocate(bytes);
+    poison_output(packed, p.codes, bytes, 1);
+    return packed;
+  };
+  return result;
+}
+
+WithinParams poisoned(const WithinParams& p) {
+  WithinParams result = p;
+  result.allocate = [&p](int64_t count) {
+    const Pairs pairs = p.allocate(count);
+    poison_output(pairs.rows, p.x, count, 8);
+    poison_output(pairs.indices, p.x, count, 8);
+    poison_output(pairs.distances, p.x, count, real_bytes(p.x, p.database.codes));
+    return pairs;
+  };
+  return result;
 }
 
 template <auto launcher, class Params>
 void run(const Params& params, Runtime& host) {
   const std::lock_guard lock(one_op_at_a_time);
   DeviceRuntime runtime(host);
-  poison_outputs(params, runtime);
-  run_to_completion([&] { (kernels->*launcher)(params, runtime); });
+  const Params& given = poisoned(params);
+  run_to_completion([&] { (kernels->*launcher)(given, runtime); });
 }
 
 }  // namespace

@@ -34,7 +34,11 @@ def tree(tmp_path):
     return shutil.copytree(ROOT, tmp_path / "tree", ignore=ignored)
 
 
-def build(tree, **environment):
+def build(tree, only_what_runs=True, **environment):
+    if only_what_runs:
+        lists = tree / "CMakeLists.txt"
+        others = rf"^(add_instruction_set\((?!(?:{'|'.join(_C.available_isas())}) )\w+) \S+"
+        lists.write_text(re.sub(others, r"\1 nowhere", lists.read_text(), flags=re.M))
     command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
     subprocess.run(
         command, cwd=tree, env=os.environ | environment | {"VQCORE_CUDA": "0"}, check=True
@@ -61,7 +65,7 @@ def test_the_kernels_are_clean_under_address_and_undefined_sanitizers(tree):
 
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
 def test_clang_builds_kernels_that_pass(tree):
-    build(tree, CXX="clang++", VQCORE_WERROR="1")
+    build(tree, only_what_runs=False, CXX="clang++", VQCORE_WERROR="1")
     assert run_tests(tree, *KERNEL_TESTS) == 0
 
 
@@ -79,7 +83,7 @@ def test_amx_and_avx_vnni_pass_with_their_own_instructions_replaced(tree):
     replace("csrc/cpu/isa/sets/avx_vnni.h", "dpbusd_avx_epi32", "dpbusd_epi32")
     replace("CMakeLists.txt", r"avx512vnni amx\)", "avx512vnni)")
     replace("CMakeLists.txt", "avx2 avxvnni", "avx2 avx512vl avx512vnni")
-    build(tree)
+    build(tree, only_what_runs=False)
     assert run_tests(tree, *KERNEL_TESTS, "-k", "amx or avx_vnni") == 0
 
 
@@ -96,15 +100,20 @@ def test_no_avx512_function_can_stand_in_for_a_shared_one(tmp_path, name):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="other CPUs round nothing")
-@pytest.mark.parametrize("term", ["row_residual * code_norm", "rounded_row_norm * code_residual"])
-def test_the_suite_notices_a_fifth_of_a_term_missing_from_the_bound(tree, term):
-    header = tree / "csrc/common/bound.h"
+@pytest.mark.parametrize(
+    ("path", "term", "tests"),
+    [
+        ("common/bound.h", "row_residual * code_norm", "test_error_bound.py"),
+        ("common/bound.h", "rounded_row_norm * code_residual", "test_error_bound.py"),
+        ("cpu/isa/products/sketched.h", "greater(rest, 0.f)", "test_sketches.py"),
+    ],
+)
+def test_the_suite_notices_a_fifth_of_a_term_missing_from_the_bound(tree, path, term, tests):
+    header = tree / "csrc" / path
     assert header.read_text().count(term) == 1
     header.write_text(header.read_text().replace(term, f"0.8f * {term}"))
     build(tree)
-    assert (
-        run_tests(tree, "python_tests/search/test_error_bound.py") == pytest.ExitCode.TESTS_FAILED
-    )
+    assert run_tests(tree, f"python_tests/search/{tests}") == pytest.ExitCode.TESTS_FAILED
 
 
 # A term of a bound, a weaker one, and a test that only that term's absence fails.
@@ -112,6 +121,7 @@ WEAKENED = [
     ("common/metrics/cosine.h", "chord_error_(scale_ *", "chord_error_(0 *", "normalizing_rounds"),
     ("common/metrics/inner_product.h", "slack_(2 *", "slack_(0 *", "defining_product_rounds"),
     ("cpu/isa/refiner.h", "score + 2.25f *", "score + 1.f *", "residuals_along and not metrics"),
+    ("cpu/isa/products/sketched.h", "(1 + sketch.slack)", "1", "a_rest_lost"),
 ]
 
 

@@ -1,7 +1,7 @@
 // The pair of common/distance.h that sums in lanes, on vectors.
 #pragma once
 
-#include "common/distance.h"
+#include "common/metrics/metric.h"
 #include VQCORE_ISA_HEADER
 
 namespace vqcore::cpu::VQCORE_ISA {
@@ -10,7 +10,9 @@ VQ_INLINE double reported_distance(const double* x, const double* code, int64_t 
   return defining_distance(x, code, dim);
 }
 
-VQ_INLINE double reported_distance(const float* x, const float* code, int64_t dim) {
+// It also shows each vector of squares to `watch`, with its place.
+template <class Watch>
+VQ_INLINE float sum_squares(const float* x, const float* code, int64_t dim, Watch watch) {
   constexpr int kParts = kDistanceLanes / kLanes;
   Floats sums[kParts] = {};
   int64_t i = 0;
@@ -19,6 +21,7 @@ VQ_INLINE double reported_distance(const float* x, const float* code, int64_t di
       const int64_t at = i + part * kLanes;
       const Floats difference = load<Floats>(x + at) - load<Floats>(code + at);
       sums[part] += difference * difference;
+      watch(i, part, difference * difference);
     }
   }
 #pragma GCC unroll 4
@@ -28,12 +31,38 @@ VQ_INLINE double reported_distance(const float* x, const float* code, int64_t di
                                   ? load<Floats>(x + i) - load<Floats>(code + i)
                                   : load_first(x + i, dim - i) - load_first(code + i, dim - i);
     sums[part] += difference * difference;
+    watch(i, part, difference * difference);
   }
   for (int half = kParts / 2; half > 0; half /= 2) {
     for (int part = 0; part < half; ++part) sums[part] += sums[part + half];
   }
-  const float sum = fold<float>(sums[0], kSum);
+  return fold<float>(sums[0], kSum);
+}
+
+VQ_INLINE double reported_distance(const float* x, const float* code, int64_t dim) {
+  const float sum = sum_squares(x, code, dim, [](int64_t, int, Floats) {});
   return __builtin_expect(is_trusted_distance(sum), 1) ? sum : defining_distance(x, code, dim);
+}
+
+// The reported Euclidean distance, with the narrow interval of a second sum in short runs.
+__attribute__((noinline)) inline Estimate estimate_long(const float* x, const float* code,
+                                                        int64_t dim) {
+  constexpr int kParts = kDistanceLanes / kLanes, kRun = 512;
+  Floats runs[kParts] = {};
+  double total = 0;
+  const float sum = sum_squares(
+      x, code, dim, [&](int64_t i, int part, Floats squares) __attribute__((always_inline)) {
+        if (i % kRun == 0) total += fold<float>(runs[part], kSum), runs[part] = Floats{};
+        runs[part] += squares;
+      });
+  for (const Floats& run : runs) total += fold<float>(run, kSum);
+  if (!is_trusted_distance(sum)) {
+    const double defining = defining_distance(x, code, dim);
+    return {defining, defining, defining};
+  }
+  // The tail's later parts may join a run that is already full, and the float64 sums round too.
+  const double error = lane_sum_error(kRun + 2 * kDistanceLanes);
+  return {sum, total * (1 - error), total * (1 + error)};
 }
 
 VQ_INLINE Doubles load_doubles(const double* from) { return load<Doubles>(from); }

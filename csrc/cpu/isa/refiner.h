@@ -2,9 +2,29 @@
 // row's threshold: a code whose score is above that is of no interest.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/isa/sweep.h"
 
 namespace vqcore::cpu::VQCORE_ISA {
+
+// The norms may be null.
+template <class Metric, class Real>
+VQ_INLINE Estimate estimate(const Metric& metric, const Real* row, const Real* code, int64_t dim,
+                            const double* row_norm, const double* code_norm) {
+  if constexpr (sizeof(Real) == 8) {
+    return estimate_distance(metric, InOrder<Real>{row, code, dim});
+  } else {
+    if (std::is_same_v<Metric, Euclidean<float>> && dim >= kLongRow)
+      return estimate_long(row, code, dim);
+    return estimate_distance(metric, InLanes{row, code, dim, row_norm, code_norm});
+  }
+}
+
+template <class Metric, class Real>
+Estimate estimate_pair(const Real* row, const Real* code, int64_t dim) {
+  return estimate(Metric({dim, 1, 0}), row, code, dim, nullptr, nullptr);
+}
 
 template <class Metric, class Real>
 class Refiner {
@@ -32,15 +52,9 @@ class Refiner {
   VQ_INLINE float threshold(int r) const { return block_.threshold[r]; }
 
   VQ_INLINE Neighbour measure(int r, int64_t code) const {
-    if constexpr (sizeof(Real) == 8) {
-      return {estimate_distance(metric_, in_order(r, code)), code};
-    } else {
-      const double* row_norm = Metric::kEmbedding.unit_rows ? &block_.norm[r] : nullptr;
-      const double* code_norm = code_norms_ ? code_norms_ + code : nullptr;
-      const InLanes pair{block_.rows[r], read_code(codes_, code, block_.widened), codes_.dim,
-                         row_norm, code_norm};
-      return {estimate_distance(metric_, pair), code};
-    }
+    const double* row_norm = Metric::kEmbedding.unit_rows ? &block_.norm[r] : nullptr;
+    const double* code_norm = code_norms_ ? code_norms_ + code : nullptr;
+    return {estimate(metric_, block_.rows[r], read(code), codes_.dim, row_norm, code_norm), code};
   }
 
   // Narrows the neighbour's interval to its defining distance.
@@ -75,9 +89,19 @@ class Refiner {
     if (block_.is_screened(r)) block_.threshold[r] = lesser(block_.threshold[r], rounded_up(limit));
   }
 
+  // No further code is wanted for the row, and whatever was found for it is void.
+  VQ_INLINE void give_up(int r, Answer<Real>& answer) {
+    block_.threshold[r] = -__builtin_inff();
+    answer.is_given_up = true;
+  }
+
  private:
+  VQ_INLINE const Real* read(int64_t code) const {
+    return read_code(codes_, code, static_cast<Real*>(block_.scratch.widened));
+  }
+
   VQ_INLINE InOrder<Real> in_order(int r, int64_t code) const {
-    return {block_.rows[r], read_code(codes_, code, block_.widened), codes_.dim};
+    return {block_.rows[r], read(code), codes_.dim};
   }
 
   VQ_INLINE EmbeddedRow embedded(int r) const {

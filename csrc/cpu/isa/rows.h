@@ -8,10 +8,23 @@ namespace vqcore::cpu::VQCORE_ISA {
 template <class Real>
 __attribute__((noinline)) void widen(const void* from, Dtype dtype, int64_t dim,
                                      Real* __restrict to) {
-  with_element_type(dtype, [=](auto element) {
+  const auto convert = [&](auto element) {
     const auto* elements = static_cast<const decltype(element)*>(from);
     for (int64_t i = 0; i < dim; ++i) to[i] = Real(elements[i]);
-  });
+  };
+#ifdef __AVX2__
+  // Every CPU with AVX2 has this instruction, which not every compiler can ask a CPU about.
+  for (; dtype == Dtype::kFloat16 && sizeof(Real) == 4 && dim >= 8; dim -= 8, to += 8) {
+    typedef float Eight __attribute__((vector_size(32)));
+    Eight floats;
+    asm("vcvtph2ps %1, %0" : "=x"(floats) : "m"(*static_cast<const char (*)[16]>(from)));
+    __builtin_memcpy(to, &floats, sizeof(floats));
+    from = static_cast<const char*>(from) + 16;
+  }
+#endif
+  if (dtype == Dtype::kUInt8) return convert(uint8_t{});
+  if (dtype == Dtype::kInt8) return convert(int8_t{});
+  with_element_type(dtype, convert);
 }
 
 // Codes [first, first + count) as Real: where they lie if they are stored so, or else in `widened`.

@@ -19,8 +19,7 @@ VQ_INLINE void load_rows(const Sweep<Real>& sweep, RowAt row_at, RowBlock<Real>&
   const Screen<Real>& screen = sweep.screen;
   const int64_t dim = screen.codes.dim;
   block.count = sweep.rows;
-  block.words = sweep.scratch.words;
-  block.widened = static_cast<Real*>(sweep.scratch.widened);
+  block.scratch = sweep.scratch;
   const bool needs_centre_dot = !screen.embedding.centres_rows && screen.transform.centre_norm != 0;
   for (int r = 0; r < block.count; ++r) {
     const Real* row = block.rows[r] = row_at(r);
@@ -57,12 +56,23 @@ VQ_INLINE bool for_each_tile(const Sweep<Real>& sweep, const RowBlock<Real>& blo
   const int64_t fitting = (256 << 10) / (4 * product.words_per_code(sweep.screen.codes.dim));
   const int64_t chunk = lesser<int64_t>(round_up(fitting + 1, kCodePadding), product.chunk_codes);
 
+  // Codes that outgrow the cache are fetched a chunk ahead, and the next rows during the last one.
+  const Sketch* sketch = sweep.screen.sketch;
+  const uint32_t* words = sketch ? sketch->screen.words : sweep.screen.words;
+  const int64_t code_bytes =
+      4 * (sketch ? sketch->screen.product->words_per_code(sketch->screen.codes.dim)
+                  : product.words_per_code(sweep.screen.codes.dim));
+  const bool fetches_codes = words && (sweep.end - sweep.begin) * code_bytes > kCachedBytes;
+
   Tile tile;
-  uintptr_t upcoming = sweep.upcoming.address;
   for (tile.first_code = sweep.begin; tile.first_code < sweep.end; tile.first_code += chunk) {
     tile.codes = int(lesser(chunk, sweep.end - tile.first_code));
-    const bool is_last = tile.first_code + chunk >= sweep.end;
-    const uint64_t share = is_last ? sweep.upcoming.bytes / (kBlockRows / product.tile_rows) : 0;
+    uintptr_t upcoming = sweep.upcoming.address;
+    uint64_t share = sweep.upcoming.bytes / (kBlockRows / product.tile_rows);
+    if (tile.first_code + chunk < sweep.end) {
+      upcoming = uintptr_t(words) + (tile.first_code + chunk) * code_bytes;
+      share = fetches_codes ? chunk * code_bytes / ceil_div(block.count, product.tile_rows) : 0;
+    }
     for (tile.first_row = 0; tile.first_row < block.count; tile.first_row += product.tile_rows) {
       tile.rows = lesser(product.tile_rows, block.count - tile.first_row);
       if (wants_no_code(block, tile)) continue;

@@ -2,10 +2,14 @@
 // set, each time into its own namespace.
 #include "cpu/isa/collectors/best.h"
 #include "cpu/isa/collectors/best_k.h"
+#include "cpu/isa/collectors/deferred.h"
 #include "cpu/isa/collectors/distance_table.h"
 #include "cpu/isa/collectors/trials.h"
+#include "cpu/isa/collectors/within.h"
 #include "cpu/isa/direct.h"
+#include "cpu/isa/in_order.h"
 #include "cpu/isa/products/rounded.h"
+#include "cpu/isa/products/sketched.h"
 #include "cpu/isa/products/unpacked.h"
 #include "cpu/isa/rows.h"
 #include "cpu/isa/softmax.h"
@@ -27,12 +31,18 @@ constexpr TileProducts<Real> kProducts{
 };
 
 #define VQCORE_BEST(Metric) search_best<Metric<Real>, Real>,
+#define VQCORE_DEFERRED(Metric) kDeferred<Metric<Real>, Real>,
+#define VQCORE_WITHIN(Metric) search_within<Metric<Real>, Real>,
+#define VQCORE_ESTIMATE(Metric) estimate_pair<Metric<Real>, Real>,
 #define VQCORE_BEST_K(Metric) search_best_k<Metric<Real>, Real>,
 
 template <class Real>
 constexpr Collectors<Real> kCollectors{
     .best = {VQCORE_METRICS(VQCORE_BEST)},
     .best_k = {VQCORE_METRICS(VQCORE_BEST_K)},
+    .deferred = {VQCORE_METRICS(VQCORE_DEFERRED)},
+    .within = {VQCORE_METRICS(VQCORE_WITHIN)},
+    .estimate = {VQCORE_METRICS(VQCORE_ESTIMATE)},
     .best_and_runner_up = search_best<Euclidean<Real>, Real, true>,
     .try_rows = try_rows<Real>,
     .bound_rows = bound_rows<Real>,
@@ -44,6 +54,7 @@ constexpr Kernels<Real> kKernels{
     .collectors = kCollectors<Real>,
     .reported_distance = reported_distance,
     .norm = lane_norm<Real>,
+    .dot = lane_dot<Real>,
     .hash = hash<Real>,
     .widen = widen<Real>,
     .store = store_as<Real>,
@@ -52,7 +63,17 @@ constexpr Kernels<Real> kKernels{
     .softmax = softmax::kKernels<Real>,
 };
 
-extern const KernelTable kTable{kKernels<float>, kKernels<double>, kLanes,
-                                search_directly, search_tree<>,    list_rivals};
+extern const KernelTable kTable{
+    .float32 = kKernels<float>,
+    .float64 = kKernels<double>,
+    .lanes = kLanes,
+    .search_directly = search_directly,
+    .search_tree = search_tree<>,
+    .sketched = sketched::kProduct,
+    .sketch_codes = sketched::sketch_codes,
+    .find_nonzeros = find_nonzeros,
+    .sum_in_order = sum_in_order,
+    .list_rivals = list_rivals,
+};
 
 }  // namespace vqcore::cpu::VQCORE_ISA

@@ -21,9 +21,9 @@ void search_within_limits(const AssignParams& params, Runtime& runtime) {
     params.distances[row] = answer.best.distance;
   };
   const Neighbourhoods<Real> neighbourhoods(params.x, params.centroids, runtime);
-  if (!neighbourhoods.pays()) {
-    return Index<Real>(params.centroids, runtime).assign(params.x, radius, take);
-  }
+  Index<Real> index(params.centroids, runtime);
+  if (!neighbourhoods.beats(index, double(params.x.count), {}))
+    return index.assign(params.x, radius, take);
   std::vector<int64_t> rows;
   for (int64_t row = 0; row < params.x.count; ++row) {
     if (radius(row) != kSkipRow) rows.push_back(row);

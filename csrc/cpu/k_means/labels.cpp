@@ -13,6 +13,8 @@ namespace {
 // Rows whose bounds are looked at to choose how many centroids to search.
 constexpr int64_t kSampleRows = 128;
 
+constexpr Question kWithRunnerUp{.bounds_runner_up = true};
+
 constexpr double kRoomForBound = 1.25;
 
 // Under `bound - move`, by enough to cover the roundings here and distances that underflowed.
@@ -82,16 +84,15 @@ void Labels<Real>::search_nearby(const std::vector<int64_t>& rows) {
 
 template <class Real>
 void Labels<Real>::search_all() {
-  if (neighbourhoods_.pays()) {
+  Index<Real> all(rows_of(centroids_, k_, x_.dim), runtime_);
+  if (neighbourhoods_.beats(all, double(x_.count), kWithRunnerUp)) {
     std::vector<int64_t> rows(x_.count);
     std::iota(rows.begin(), rows.end(), 0);
     return search_nearby(rows);
   }
-  Index<Real>(rows_of(centroids_, k_, x_.dim), runtime_)
-      .assign(
-          x_, [](int64_t) { return kNoLimit; },
-          [&](int64_t row, const Answer<Real>& answer) { take(row, answer); },
-          {.bounds_runner_up = true});
+  all.assign(
+      x_, [](int64_t) { return kNoLimit; },
+      [&](int64_t row, const Answer<Real>& answer) { take(row, answer); }, kWithRunnerUp);
 }
 
 template <class Real>
@@ -110,7 +111,7 @@ auto Labels<Real>::measure_moves() const -> Moves {
   std::vector<double> descending(k_ + 1);
   for (int64_t i = 0; i < k_; ++i) descending[i] = moves.lengths[order[i]];
 
-  const int64_t far_count = choose_far_count(descending);
+  const int64_t far_count = choose_far_count(descending, moves.full_share);
   moves.far.assign(order.begin(), order.begin() + far_count);
   std::sort(moves.far.begin(), moves.far.end());
   moves.longest = descending[0];
@@ -121,7 +122,8 @@ auto Labels<Real>::measure_moves() const -> Moves {
 // More far centroids cost each row more, but fewer rows need a full search. The labels come out
 // the same whatever is chosen.
 template <class Real>
-int64_t Labels<Real>::choose_far_count(const std::vector<double>& descending) const {
+int64_t Labels<Real>::choose_far_count(const std::vector<double>& descending,
+                                       double& full_share) const {
   const int64_t sample = lesser(kSampleRows, ceil_div(x_.count, 16));
   const RowReader<Real> read(x_);
   std::vector<double> slacks(sample);
@@ -143,7 +145,7 @@ int64_t Labels<Real>::choose_far_count(const std::vector<double>& descending) co
   for (int64_t count = 0;; count = lesser(count + round_up(ceil_div(k_, 32), 16), moved)) {
     const double full = share_within(descending[count]);
     const double cost = full * full_cost + (open - full) * search_cost(count, x_.dim);
-    if (cost < least) least = cost, best = count;
+    if (cost < least) least = cost, best = count, full_share = full;
     if (count == moved) return best;
   }
 }
@@ -158,13 +160,14 @@ void Labels<Real>::follow(const Moves& moves) {
   Index<Real> all(rows_of(centroids_, k_, dim), runtime_);
   std::optional<Index<Real>> far;
   if (far_count > 0) far.emplace(rows_of(far_values.data(), far_count, dim), runtime_);
-  std::vector<char> is_put_off(neighbourhoods_.pays() ? x_.count : 0);
+  const double full_rows = moves.full_share * double(x_.count);
+  std::vector<char> is_put_off(neighbourhoods_.beats(all, full_rows, kWithRunnerUp) ? x_.count : 0);
 
   for_each_range(runtime_, x_.count, all.task_rows(x_), [&](int64_t begin, int64_t end) {
     const auto found_among_all = [&](int64_t row, const Answer<Real>& answer) {
       take(row, answer);
     };
-    Queue full(all, x_, {.bounds_runner_up = true}, found_among_all);
+    Queue full(all, x_, kWithRunnerUp, found_among_all);
     const auto search_fully = [&](int64_t row) {
       is_put_off.empty() ? full.add(row, kNoLimit) : void(is_put_off[row] = true);
     };
@@ -186,7 +189,7 @@ void Labels<Real>::follow(const Moves& moves) {
       }
       bounds_[row] = lesser(bounds_[row], bound_from(rival));
     };
-    Queue partial(far ? *far : all, x_, {.bounds_runner_up = true}, found_among_far);
+    Queue partial(far ? *far : all, x_, kWithRunnerUp, found_among_far);
 
     const RowReader<Real> read(x_);
     for (int64_t row = begin; row < end; ++row) {

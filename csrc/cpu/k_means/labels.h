@@ -22,10 +22,11 @@ class Labels {
     std::vector<double> lengths;  // (k) upper bounds; 0 for a centroid that stood still
     std::vector<int64_t> far;     // the centroids that are searched, in index order
     double longest = 0, longest_of_rest = 0;
+    double full_share = 1;  // of the rows, that are expected to search all centroids
   };
 
   Moves measure_moves() const;
-  int64_t choose_far_count(const std::vector<double>& descending) const;
+  int64_t choose_far_count(const std::vector<double>& descending, double& full_share) const;
   void follow(const Moves& moves);
   void search_all();
   void search_nearby(const std::vector<int64_t>& rows);

@@ -30,7 +30,11 @@ class Neighbourhoods {
 
   // The time that it is expected to take for most of x, over that of Index. It is at most 1.
   double relative_cost() const { return relative_cost_; }
-  bool pays() const { return relative_cost_ < 1; }
+
+  // Whether it is quicker for so many of x's rows than the index, which may sketch its codes.
+  bool beats(Index<Real>& index, double rows, const Question& question) const {
+    return !index.expect(x_, rows, question, relative_cost_) && relative_cost_ < 1;
+  }
 
   void search(std::span<const int64_t> rows, const Request& request) const;
 

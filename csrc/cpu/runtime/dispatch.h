@@ -19,6 +19,9 @@ void limit_isa(const std::string& name);
 // For tests, whose inputs mostly have so few codes that they would never reach the screen.
 inline bool always_screens = false;
 
+// The same for the sketch, which they would be too small to pay for.
+inline bool always_sketches = false;
+
 const KernelTable& kernel_table();
 
 template <class Real>

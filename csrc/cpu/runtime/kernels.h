@@ -39,6 +39,7 @@ struct Kernels {
 
   double (*reported_distance)(const Real* x, const Real* code, int64_t dim);  // Euclidean
   double (*norm)(const Real* vector, int64_t dim);
+  double (*dot)(const Real* a, const Real* b, int64_t dim);
   uint32_t (*hash)(const Real* row, int64_t dim);
   void (*widen)(const void* from, Dtype dtype, int64_t dim, Real* to);
   void (*store)(const Real* from, int64_t dim, Dtype dtype, void* to);
@@ -65,6 +66,16 @@ struct KernelTable {
 
   // The same for at most kMaxTreeDim dimensions. It settles ties itself.
   uint64_t (*search_tree)(const Boxes&, Answer<float>* answers, int count, bool wants_runner_up);
+
+  // Bytes a code at a time, behind a screen on their sketches. Its tiles take the shape of that
+  // one's.
+  TileProduct<float> sketched;
+
+  // Writes the sketches of some codes of a screen that has the sketched product.
+  void (*sketch_codes)(const Screen<float>&, int64_t first, int count, Scratch, float* sketches);
+
+  void (*find_nonzeros)(const float* row, int64_t dim, uint64_t* nonzeros);
+  void (*sum_in_order)(const Sums&);
 
   // Takes each move from its bound, and lists the codes whose bounds are then at most `limit`.
   // Stops once it has more than `most`, so the list needs room for kCodePadding + 1 more.

@@ -32,16 +32,31 @@ class Array {
   int64_t size_ = 0;
 };
 
+// Lays arrays out one after another in a block of memory, or only adds up their sizes.
+struct Arena {
+  const void* memory;
+  int64_t bytes = 0;
+
+  template <class T>
+  void place(T*& array, int64_t size) {
+    array = reinterpret_cast<T*>(uintptr_t(memory) + bytes);
+    bytes += round_up(size * int64_t(sizeof(T)), 256);
+  }
+};
+
 // This thread's own, for a search of these codes. It lasts until the thread asks again.
 template <class Real>
-Scratch scratch_for(const Rows& codes) {
+Scratch scratch_for(const Rows& codes, bool sketches = false) {
   thread_local Array<char> memory;
-  const int64_t dim = round_up(codes.dim, kDimPadding), words = kBlockRows * dim;
-  const int64_t widened = codes.dtype == kDtypeOf<Real> ? 0 : Scratch::kWidenedCodes * dim;
-  const int64_t bytes = words * int64_t(sizeof(uint32_t)) + widened * int64_t(sizeof(Real));
-  if (memory.size() < bytes) memory = Array<char>(bytes);
-  uint32_t* first = reinterpret_cast<uint32_t*>(memory.data());
-  return {first, first + words};
+  const int64_t dim = round_up(codes.dim, kDimPadding), floats = dim * int64_t(sizeof(float));
+  const int64_t words = kBlockRows * floats;
+  const int64_t sketching = sketches ? sizeof(Sketching) + kTileRows * floats : 0;
+  const int64_t widened =
+      codes.dtype == kDtypeOf<Real> ? 0 : Scratch::kWidenedCodes * dim * sizeof(Real);
+  if (memory.size() < words + sketching + widened)
+    memory = Array<char>(words + sketching + widened);
+  return {reinterpret_cast<uint32_t*>(memory.data()), memory.data() + words,
+          memory.data() + words + sketching};
 }
 
 // Gives one problem's rows as Real: in place if they are, else converted into one of its slots.

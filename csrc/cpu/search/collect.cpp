@@ -12,6 +12,13 @@ template <class Real>
 bool collect_range(const Screen<Real>& screen, const Question& question, int64_t begin, int64_t end,
                    Answer<Real>* answers, int count, int64_t budget, Upcoming upcoming) {
   const Collectors<Real>& collectors = kernels<Real>().collectors;
+  if (screen.sketch) {
+    thread_local Array<Deferred> lists;  // too large to map anew for each block
+    if (lists.size() < count) lists = Array<Deferred>(count);
+    const Scratch scratch = scratch_for<Real>(screen.codes, true);
+    return collectors.deferred[int(question.metric)](
+        {screen, begin, end, count, upcoming, scratch, budget, lists.data()}, question, answers);
+  }
   const auto collector = question.k > 1              ? collectors.best_k[int(question.metric)]
                          : question.bounds_runner_up ? collectors.best_and_runner_up
                                                      : collectors.best[int(question.metric)];
@@ -28,6 +35,7 @@ void merge_parts(const Screen<Real>& screen, const Answer<Real>* found, int64_t 
   int64_t length = 0;
   for (int64_t part = 0; part < parts; ++part) {
     const Answer<Real>& own = found[part * stride];
+    if (own.is_given_up) return void(answer.is_given_up = true);
     if (own.best.index >= 0) list[length++] = own.best;
     for (int64_t i = 0; i < own.found; ++i) list[length++] = own.neighbours[i];
   }

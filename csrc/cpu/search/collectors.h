@@ -20,6 +20,47 @@ struct Answer {
 
   Neighbour best{{kNoLimit, kNoLimit, kNoLimit}, -1};  // if k is 1
   bool is_ambiguous = false;  // the screen could not rule out all codes but one
+
+  // The collector gave the row up: a sketch ruled out too few codes, or else too many tie.
+  bool is_given_up = false;
+
+  // Fills it in from the nearest codes in order, the runner-up among them if that is asked.
+  VQ_INLINE void take(const Question& question, const Neighbour* list, int64_t count, int64_t dim) {
+    const double reach = radius * reported_margin<Real>(dim);
+    while (count > 0 && list[count - 1].distance > reach) --count;
+    if (question.k > 1) {
+      for (found = 0; found < count; ++found) neighbours[found] = list[found];
+    } else if (count > 0) {
+      best = list[0];
+      if (count > question.bounds_runner_up) radius = lesser(radius, list[count - 1].distance);
+    }
+  }
+};
+
+// A row may take a defining distance for each so many codes, and a few more. Past that, taking all
+// of them on vectors is quicker. The best code's ties come one by one, so it gives up sooner.
+constexpr int64_t kCodesPerTie = 16, kCodesPerTieOfBest = 64, kFreeTies = 16;
+
+// A budget for pairs is in closer looks, and measuring a pair costs about this many.
+constexpr int64_t kLooksPerMeasure = 4;
+
+// Where the pairs within a radius go.
+struct PairSink {
+  double radius;
+  int64_t first_row;  // row r of the block meets only the codes before this plus r
+  void* context;
+  bool (*take)(void* context, int row, int64_t code, double distance);  // false to stop
+};
+
+// The defining sums of some rows with one panel of codes, which is at most this many.
+constexpr int kPanelOfSums = 32;
+struct Sums {
+  const float* const* rows;
+  int row_count;
+  const uint64_t* nonzeros;  // (rows, ceil(d / 64)): a bit for each element that is not zero
+  Rows codes;
+  bool are_products;             // or else squared differences
+  double (*sums)[kPanelOfSums];  // out (rows + 1): the last are the codes' squared norms
 };
 
 // Room in a row's list of candidates: a chunk, after what pruning leaves. That is up to 4 k with
@@ -47,6 +88,24 @@ VQ_INLINE int64_t candidate_bytes(const Sweep<Real>& sweep, int64_t k) {
                        rows_refined_together(sweep, k) * (sizeof(int32_t) + sizeof(Neighbour));
   return each * candidate_capacity(k, sweep.end - sweep.begin);
 }
+
+// Larger ones would leave a sketch little to rule out.
+constexpr int kMaxSketchedK = 128;
+
+// What the collector for sketches keeps of a row: its candidates, and the neighbours among them.
+struct Deferred {
+  static constexpr int kCapacity = 4096, kBatch = 64, kMostClose = 3 * kMaxSketchedK;
+
+  // Those that the sketch left.
+  alignas(64) float scores[kCapacity + kDimPadding];
+  int32_t codes[kCapacity];
+
+  // Those that a closer look left, with both bounds on their scores.
+  alignas(64) float lower[kMostClose + kDimPadding], upper[kMostClose + kDimPadding];
+  int32_t close_codes[kMostClose];
+
+  Neighbour neighbours[kMaxSketchedK + kMostClose];
+};
 
 // One step of greedy k-means++: which codes would a few trial rows bring closer, and by how much?
 template <class Real>
@@ -76,6 +135,15 @@ struct Collectors {
   using Collector = bool (*)(const Sweep<Real>&, const Question&, Answer<Real>* answers);
 
   Collector best[kMetricCount], best_k[kMetricCount];
+
+  // The same for the sketched product, which gives no upper bounds. The sweep's lists are a
+  // Deferred for each row. Null for float64.
+  Collector deferred[kMetricCount];
+
+  // False if it spent the sweep's budget on codes beyond the radius.
+  bool (*within[kMetricCount])(const Sweep<Real>&, const Real* const* rows, const PairSink&);
+
+  Estimate (*estimate[kMetricCount])(const Real* row, const Real* code, int64_t dim);
 
   // The rest are Euclidean.
   Collector best_and_runner_up;

@@ -27,6 +27,12 @@ constexpr float kAlwaysRefine = -0x1p127f;
 // Above every real score, and under kNeverRefine.
 constexpr float kOpenThreshold = 0x1p126f;
 
+// From this length on, the reported distance's own error would leave many codes in doubt.
+constexpr int64_t kLongRow = 2048;
+
+// About what a core has of the caches.
+constexpr int64_t kCachedBytes = 4 << 20;
+
 constexpr double kNoLimit = __builtin_inf();
 
 // Codes that can be read as Real where they lie.
@@ -59,11 +65,14 @@ struct Scratch {
   static constexpr int kWidenedCodes = kDimPadding;  // a vector's worth
 
   uint32_t* words;  // for kBlockRows rounded vectors
+  void* sketching;  // a Sketching, if the product is the sketched one
   void* widened;    // for kWidenedCodes codes as Real, if they are stored in another type
 };
 
 template <class Real>
 struct TileProduct;
+
+struct Sketch;
 
 // The codes as one tile product sees them.
 template <class Real>
@@ -81,6 +90,22 @@ struct Screen {
   float* units;     // what one step of the code's rounded elements is worth
   float* biases;    // at most the bias, or one of the two special scores
   double* norms;    // of the codes as given; null unless the metric uses norms
+
+  const Sketch* sketch = nullptr;  // for the sketched product alone
+};
+
+// A vector's sketch is its projection on some directions, and then half the length of its rest in
+// each of the last kRestElements. docs/exactness.md shows that two sketches' product is at least
+// that of their vectors.
+constexpr int kRestElements = 4, kMaxSketchDim = 256;
+
+// The sketched product sums 2047 * 127 that many times in 31 bits.
+constexpr int64_t kMaxSketchedDim = 4096;
+
+struct Sketch {
+  Screen<float> screen;       // of the codes' sketches, with the biases of the codes themselves
+  const float* const* basis;  // (codes' dim, sketches' dim): a column for each direction, then 0
+  float slack;                // the share of a squared norm that is added to its rest's
 };
 
 // A block of rows, embedded and rounded, and padded with zero rows to whole tiles.
@@ -97,7 +122,7 @@ struct RowBlock {
   // tile product may stop at any lower bound that shows as much.
   float threshold[kBlockRows];
 
-  Real* widened;  // see Scratch
+  Scratch scratch;
 
   // The rest is the tile product's. A row that is not screened has a unit of 0.
   alignas(64) float unit[kBlockRows], least_square[kBlockRows], most_square[kBlockRows];
@@ -106,9 +131,15 @@ struct RowBlock {
   // from it makes every score a lower bound at no cost.
   alignas(64) float error[kBlockRows];
   alignas(64) uint32_t start[kBlockRows];
-  uint32_t* words;
 
   VQ_INLINE bool is_screened(int row) const { return unit[row] > 0; }
+};
+
+// What the sketched product keeps in scratch memory. Floats for kTileRows embedded vectors follow.
+struct Sketching {
+  RowBlock<float> block;
+  alignas(64) float sketches[kBlockRows * kMaxSketchDim];
+  alignas(64) uint32_t words[kBlockRows * kMaxSketchDim];
 };
 
 // Lower bounds on the scores of a few rows of a block against a chunk of codes. The lanes past the
@@ -149,6 +180,12 @@ struct TileProduct {
 
   // Only multiplies and adds, for `steps` steps. Returns how many operations that was. May be null.
   double (*spin)(int64_t steps);
+
+  int multiplies_per_cycle;  // roughly
+
+  // A tighter lower bound on one score, for a product whose tiles give only rough ones. May be
+  // null.
+  float (*look_closer)(const Screen<Real>&, const RowBlock<Real>&, int row, int64_t code) = nullptr;
 };
 
 // What a collector is run on: a block of rows against codes [begin, end).

@@ -1,13 +1,36 @@
 #include "cpu/search/index.h"
 
 #include <bit>
+#include <cmath>
 #include <limits>
+#include <utility>
+
+#include "cpu/search/ties.h"
 
 namespace vqcore::cpu {
 namespace {
 
-// Blocks that go straight to the wide screen after one has needed it.
-constexpr int kWideBlocks = 32;
+// Blocks that skip a screen after it has failed one.
+constexpr int kSkippingBlocks = 32;
+
+constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
+
+// A prepared database's sketch is made for few neighbours. For this many rows a radius gets its
+// own.
+constexpr int kMostKOfPrepared = 32;
+constexpr double kRowsForOwnSketch = 2048;
+
+// Whether a block should skip the screen that this counts for.
+bool takes_turn(std::atomic<int>& blocks_left) {
+  return blocks_left.load(std::memory_order_relaxed) > 0 && blocks_left-- > 0;
+}
+
+template <class Has>
+uint64_t bits_where(int count, Has has) {
+  uint64_t bits = 0;
+  for (int r = 0; r < count; ++r) bits |= uint64_t(has(r)) << r;
+  return bits;
+}
 
 // Past this, the direct search's rounding leaves many rows undecided.
 constexpr int64_t kMaxDirectDim = 1024;
@@ -16,6 +39,12 @@ constexpr int64_t kMaxDirectDim = 1024;
 bool are_few(int64_t codes, int64_t dim) {
   const int64_t steps = round_up(codes, kDirectTile) * (dim + 3) / kernel_table().lanes;
   return codes <= kMaxDirectCodes && dim <= kMaxDirectDim && steps <= 160 + dim / 2;
+}
+
+// Rounding a long row for the screen takes as long as measuring so many codes.
+constexpr int64_t kMostMeasuredCodes = 8;
+bool are_few_and_long(const Rows& codes) {
+  return codes.count <= kMostMeasuredCodes && codes.dim >= kLongRow && !always_screens;
 }
 
 // Up to this many rows, reading the codes as they are is quicker than packing them.
@@ -48,13 +77,18 @@ Index<Real>::Index(const Database& database, int64_t problem, MetricKind metric,
     });
     codes_ = rows_of(widened_.data(), count, dim);
   }
-  if (database.packed) {
-    const int64_t offset = problem * PackedCodes<Real>::bytes(count, dim);
-    first_ =
-        PackedCodes<Real>::load(codes_, metric, static_cast<const char*>(database.packed) + offset);
+  const TileProduct<Real>& product = PackedCodes<Real>::first_product(dim);
+  const int64_t bytes = database.packed ? PackedCodes<Real>::bytes(codes_, product) : 0;
+  if (database.packed && database.packed_bytes >= bytes) {
+    const char* packed = static_cast<const char*>(database.problem(problem).packed);
+    first_ = PackedCodes<Real>::load(codes_, metric, product, packed);
+    if (first_ && sizeof(Real) == 4)
+      sketched_ =
+          SketchedCodes::load(codes_, metric, packed + bytes, database.packed_bytes - bytes);
   }
-  if (!first_ && (rows > most_unpacked_rows() || always_screens)) {
-    first_.emplace(codes_, metric, PackedCodes<Real>::first_product(dim), runtime);
+  const bool needs_no_screen = sizeof(Real) == 4 && are_few_and_long(codes_) && rows != kAnyRows;
+  if (!first_ && !needs_no_screen && (rows > most_unpacked_rows() || always_screens)) {
+    first_.emplace(codes_, metric, product, runtime);
   }
   may_skip_screen_ =
       metric == MetricKind::kEuclidean && codes_.dtype == Dtype::kFloat32 && !always_screens;
@@ -91,10 +125,16 @@ template <class Real>
 void Index<Real>::search(const Question& question, Answer<Real>* answers, int count, int parts,
                          Upcoming upcoming) {
   if constexpr (std::is_same_v<Real, float>) {
+    const auto search_rest = [&](Answer<Real>* rest, int left) {
+      search_zeros(question, rest, left, parts, {});
+    };
     if (const CodeTree* tree = tree_for(question)) {
       const uint64_t undecided = kernel_table().search_tree(
           tree->boxes(), answers, count, question.bounds_runner_up && !first_->has_copies());
-      if (undecided) search_undecided(question, answers, undecided, parts);
+      return search_some(answers, undecided, search_rest);
+    }
+    if (are_few_and_long(codes_)) {
+      for (int r = 0; r < count; ++r) measure_all(question, answers[r]);
       return;
     }
     if (may_skip_screen_ && question.k == 1 && !(first_ && first_->has_copies()) &&
@@ -102,7 +142,106 @@ void Index<Real>::search(const Question& question, Answer<Real>* answers, int co
       const uint64_t undecided = kernel_table().search_directly(
           codes_of<float>(codes_), answers, count, question.bounds_runner_up, upcoming,
           scratch_for<Real>(codes_));
-      if (undecided) search_undecided(question, answers, undecided, parts);
+      return search_some(answers, undecided, search_rest);
+    }
+  }
+  search_zeros(question, answers, count, parts, upcoming);
+}
+
+// A float32 pair's distance is finite if the pair is.
+template <class Real>
+void Index<Real>::measure_all(const Question& question, Answer<Real>& answer) const {
+  const auto estimate = kernels<Real>().collectors.estimate[int(question.metric)];
+  Neighbour list[kMostMeasuredCodes];
+  int64_t count = 0;
+  for (int64_t index = 0; index < codes_.count; ++index) {
+    list[count] = {estimate(answer.row, code(index), codes_.dim), index};
+    count += std::isfinite(list[count].distance);
+  }
+  const int64_t k = lesser<int64_t>(question.k + question.bounds_runner_up, count);
+  order_exactly(unpacked_screen(question.metric, nullptr), answer.row, list, count, k, false);
+  answer.take(question, list, k, codes_.dim);
+}
+
+template <class Real>
+template <class Search>
+void Index<Real>::search_some(Answer<Real>* answers, uint64_t chosen, Search search) {
+  if (!chosen) return;
+  Answer<Real> gathered[kBlockRows];
+  int count = 0;
+  for (uint64_t left = chosen; left; left &= left - 1)
+    gathered[count++] = answers[std::countr_zero(left)];
+  search(gathered, count);
+  for (const Answer<Real>* next = gathered; chosen; chosen &= chosen - 1) {
+    answers[std::countr_zero(chosen)] = *next++;
+  }
+}
+
+template <class Real>
+void Index<Real>::search_zeros(const Question& question, Answer<Real>* answers, int count,
+                               int parts, Upcoming upcoming) {
+  const int64_t dim = codes_.dim, k = question.k + int64_t(question.bounds_runner_up);
+  const uint64_t zeros = bits_where(count, [&](int r) {
+    const Real* row = answers[r].row;
+    return row[dim / 2] == 0 && std::all_of(row, row + dim, [](Real x) { return x == 0; });
+  });
+  if (!zeros) return search_sketched(question, answers, count, parts, upcoming);
+  search_some(answers, zeros ^ ((uint64_t(1) << count) - 1), [&](Answer<Real>* rest, int left) {
+    search_sketched(question, rest, left, parts, upcoming);
+  });
+
+  const std::lock_guard lock(zero_row_.mutex);
+  std::vector<Neighbour>& nearest = zero_row_.nearest;
+  if (zero_row_.k != k) {
+    nearest.resize(greater<int64_t>(k, 2));
+    Answer<Real> answer{answers[std::countr_zero(zeros)].row, kNoLimit, nearest.data()};
+    search_screened({question.metric, int32_t(nearest.size())}, &answer, 1, 1, {});
+    nearest.resize(lesser(answer.found, k));
+    zero_row_.k = k;
+  }
+  for (uint64_t left = zeros; left; left &= left - 1) {
+    answers[std::countr_zero(left)].take(question, nearest.data(), int64_t(nearest.size()), dim);
+  }
+}
+
+template <class Real>
+template <class Next>
+bool Index<Real>::run(const Screen<Real>& screen, Question question, Answer<Real>* answers,
+                      int count, int parts, int64_t budget, Upcoming upcoming, Next next) {
+  // A copy is never refined, though it is the runner-up to its original.
+  const bool has_copies = screen.biases && first_->has_copies();
+  question.bounds_runner_up &= !has_copies;
+  double radii[kBlockRows];
+  for (int r = 0; r < count; ++r) radii[r] = answers[r].radius;
+  const bool is_finished =
+      collect(screen, question, answers, count, parts, budget, upcoming, runtime_);
+
+  uint64_t given_up = 0;
+  for (int r = 0; r < count; ++r) {
+    Answer<Real>& answer = answers[r];
+    if (!is_finished || answer.is_given_up) {
+      answer = {answer.row, radii[r], answer.neighbours};
+      given_up |= uint64_t(1) << r;
+    } else if (has_copies && question.k > 1) {
+      answer.found =
+          insert_copies(first_->next_copy(), answer.neighbours, answer.found, question.k);
+    }
+  }
+  if (is_finished) search_some(answers, given_up, next);
+  return is_finished;
+}
+
+template <class Real>
+void Index<Real>::search_sketched(const Question& question, Answer<Real>* answers, int count,
+                                  int parts, Upcoming upcoming) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (sketched_ && question.k + question.bounds_runner_up <= kMaxSketchedK &&
+        !takes_turn(unsketched_blocks_left_)) {
+      run(sketched_->screen(), question, answers, count, parts, kUnlimited, upcoming,
+          [&](Answer<Real>* rest, int left) {
+            if (2 * left > count && !always_sketches) unsketched_blocks_left_ = kSkippingBlocks;
+            search_screened(question, rest, left, parts, {});
+          });
       return;
     }
   }
@@ -110,69 +249,173 @@ void Index<Real>::search(const Question& question, Answer<Real>* answers, int co
 }
 
 template <class Real>
-void Index<Real>::search_undecided(const Question& question, Answer<Real>* answers,
-                                   uint64_t undecided, int parts) {
-  Answer<Real> gathered[kBlockRows];
-  int count = 0;
-  for (uint64_t left = undecided; left; left &= left - 1) {
-    gathered[count++] = answers[std::countr_zero(left)];
-  }
-  search_screened(question, gathered, count, parts, {});
-  for (const Answer<Real>* next = gathered; undecided; undecided &= undecided - 1) {
-    answers[std::countr_zero(undecided)] = *next++;
-  }
-}
-
-template <class Real>
-bool Index<Real>::search_unpacked(const Question& question, Answer<Real>* answers, int count,
-                                  int parts) {
-  const std::vector<Real> origin(round_up(codes_.dim, kDimPadding));
+Screen<Real> Index<Real>::unpacked_screen(MetricKind metric, const Real* origin) const {
   Screen<Real> screen{};
   screen.product = &kernels<Real>().products.unpacked;
   screen.codes = codes_;
-  screen.metric = question.metric;
-  screen.embedding = embedding_of(question.metric);
+  screen.metric = metric;
+  screen.embedding = embedding_of(metric);
   screen.transform = {codes_.dim, 1, 0};
-  screen.centre = screen.origin = origin.data();
+  screen.centre = screen.origin = origin;
   screen.bounds = screen.product->pack(screen, 0, 0, {});
-  // Refining half of the codes takes about as long as packing them all.
-  return collect(screen, question, answers, count, parts, 8 * count + codes_.count / 2, {},
-                 runtime_);
+  return screen;
 }
 
 template <class Real>
-void Index<Real>::search_screened(Question question, Answer<Real>* answers, int count, int parts,
-                                  Upcoming upcoming) {
-  const int64_t dim = codes_.dim, unlimited = std::numeric_limits<int64_t>::max();
+const Screen<Real>& Index<Real>::wide_screen() {
+  std::call_once(wide_packed_, [&] {
+    wide_.emplace(codes_, first_->screen().metric, kernels<Real>().products.wide, runtime_);
+  });
+  return wide_->screen();
+}
+
+// Refining this many codes takes about as long as the wide screen would add. A short block is the
+// last or the only one, and must pay for packing it too.
+template <class Real>
+int64_t Index<Real>::narrow_budget(int count) const {
+  if (first_->screen().product->pack == kernels<Real>().products.wide.pack) return kUnlimited;
+  return count * (8 + codes_.count * codes_.dim / (8 * codes_.dim + 800)) +
+         (count < kBlockRows ? codes_.count / 2 : 0);
+}
+
+template <class Real>
+void Index<Real>::search_screened(const Question& question, Answer<Real>* answers, int count,
+                                  int parts, Upcoming upcoming) {
+  const int64_t dim = codes_.dim;
+  // Only float32 rows are given up for their ties.
+  const auto are_sparse = [&](const Answer<Real>* rows, int size) {
+    if constexpr (std::is_same_v<Real, float>) {
+      return std::all_of(rows, rows + size,
+                         [&](const Answer<Real>& each) { return is_sparse(each.row, dim); });
+    }
+    return false;
+  };
+  const auto search_ties = [&](Answer<Real>* tied, int size) {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (size > 1 && are_sparse(tied, size)) sparse_rows_tie_ = true;
+      search_by_definition(codes_, question, tied, size, runtime_);
+    }
+  };
+  if (sparse_rows_tie_ && 2 * count > kBlockRows && are_sparse(answers, count))
+    return search_ties(answers, count);
+
+  const auto tries = [&](const Screen<Real>& screen, int64_t budget) {
+    return run(screen, question, answers, count, parts, budget, upcoming, search_ties);
+  };
   if (!first_) {
-    if (search_unpacked(question, answers, count, parts)) return;
+    const std::vector<Real> origin(round_up(dim, kDimPadding));
+    // Refining half of the codes takes about as long as packing them all.
+    if (tries(unpacked_screen(question.metric, origin.data()), 8 * count + codes_.count / 2))
+      return;
     first_.emplace(codes_, question.metric, PackedCodes<Real>::first_product(dim), runtime_);
   }
-
-  // A copy is never refined, though it is the runner-up to its original.
-  question.bounds_runner_up &= !first_->has_copies();
-  const auto run = [&](const PackedCodes<Real>& packed, int64_t budget) {
-    if (!collect(packed.screen(), question, answers, count, parts, budget, upcoming, runtime_))
-      return false;
-    for (int r = 0; r < count && question.k > 1 && packed.has_copies(); ++r) {
-      Answer<Real>& answer = answers[r];
-      answer.found = insert_copies(packed.next_copy(), answer.neighbours, answer.found, question.k);
-    }
-    return true;
-  };
-  const TileProduct<Real>& wide = kernels<Real>().products.wide;
-  if (wide_blocks_left_.load(std::memory_order_relaxed) > 0) {
-    --wide_blocks_left_;
-  } else {
-    // Refining this many codes takes about as long as the wide screen would add. A short block is
-    // the last or the only one, and must pay for packing it too.
-    const int64_t budget = count * (8 + codes_.count * dim / (8 * dim + 800)) +
-                           (count < kBlockRows ? codes_.count / 2 : 0);
-    if (run(*first_, first_->screen().product->pack == wide.pack ? unlimited : budget)) return;
-    wide_blocks_left_ = kWideBlocks;
+  if (!takes_turn(wide_blocks_left_)) {
+    if (tries(first_->screen(), narrow_budget(count))) return;
+    wide_blocks_left_ = kSkippingBlocks;
   }
-  std::call_once(wide_packed_, [&] { wide_.emplace(codes_, question.metric, wide, runtime_); });
-  run(*wide_, unlimited);
+  tries(wide_screen(), kUnlimited);
+}
+
+template <class Real>
+std::optional<SketchPlan> Index<Real>::plan(const Rows& x, double rows, const Question& question,
+                                            bool pays_for_codes, double rival_cost) {
+  if constexpr (std::is_same_v<Real, float>) {
+    const int k =
+        int(lesser<int64_t>(question.k + int64_t(question.bounds_runner_up), codes_.count));
+    const auto find_reach = [&](std::span<const float* const> trial, double* distances) {
+      const int count = int(trial.size());
+      const Array<Neighbour> lists(count * k);
+      Answer<float> answers[kBlockRows];
+      for (int r = 0; r < count; ++r) answers[r] = {trial[r], kNoLimit, &lists[r * k]};
+      if (count > 0) search_zeros({question.metric, k}, answers, count, runtime_.threads(), {});
+      for (int r = 0; r < count; ++r) {
+        distances[r] =
+            answers[r].found == k ? answers[r].neighbours[k - 1].high : answers[r].best.high;
+      }
+    };
+    if (first_)
+      return plan_sketch(first_->screen(), {x, rows, k, pays_for_codes, rival_cost, find_reach},
+                         runtime_);
+  }
+  return std::nullopt;
+}
+
+template <class Real>
+bool Index<Real>::expect(const Rows& x, double rows, const Question& question, double rival_cost) {
+  if (std::exchange(has_planned_, true)) return bool(sketched_);
+  if (question.k > kMostKOfPrepared) sketched_ = nullptr;
+  if (sketched_) return true;
+  if (const std::optional<SketchPlan> chosen = plan(x, rows, question, true, rival_cost)) {
+    sketched_ =
+        std::make_unique<SketchedCodes>(codes_, question.metric, *chosen, nullptr, runtime_);
+  }
+  return bool(sketched_);
+}
+
+template <class Real>
+void Index<Real>::expect_pairs(const Rows& x, double rows, double radius) {
+  if constexpr (std::is_same_v<Real, float>) {
+    if (!first_ || (sketched_ && rows < kRowsForOwnSketch)) return;
+    const auto find_reach = [&](std::span<const float* const> trial, double* distances) {
+      std::fill_n(distances, trial.size(), radius);
+    };
+    if (const auto chosen =
+            plan_sketch(first_->screen(), {x, rows, 0, true, 1, find_reach}, runtime_)) {
+      sketched_ = std::make_unique<SketchedCodes>(codes_, first_->screen().metric, *chosen, nullptr,
+                                                  runtime_);
+    }
+  }
+}
+
+template <class Real>
+void Index<Real>::find_pairs(MetricKind metric, const Real* const* rows, int count, double radius,
+                             int64_t first_row, std::atomic<int64_t>& room,
+                             std::vector<Pair>& pairs) {
+  const int64_t end = lesser(codes_.count, first_row + count - 1);
+  const auto tries = [&](const Screen<Real>& screen, int64_t budget) {
+    const int32_t* next_copy =
+        screen.biases && first_->has_copies() ? first_->next_copy() : nullptr;
+    auto take = [&](int row, int64_t code, double distance) {
+      for (; code >= 0 && code < first_row + row; code = next_copy ? next_copy[code] : -1) {
+        if (int64_t(pairs.size()) > room.load(std::memory_order_relaxed)) return false;
+        pairs.push_back({row, int32_t(code), distance});
+      }
+      return true;
+    };
+    const PairSink sink{radius, first_row, &take,
+                        [](void* context, int row, int64_t code, double distance) {
+                          return (*static_cast<decltype(take)*>(context))(row, code, distance);
+                        }};
+    pairs.clear();
+    const Sweep<Real> sweep{screen, 0,  lesser(codes_.count, round_up(end, kCodePadding)),
+                            count,  {}, scratch_for<Real>(codes_, screen.sketch),
+                            budget};
+    return kernels<Real>().collectors.within[int(metric)](sweep, rows, sink);
+  };
+  const auto finishes = [&](const Screen<Real>& screen, std::atomic<int>& blocks_left,
+                            int64_t budget) {
+    if (takes_turn(blocks_left)) return false;
+    if (tries(screen, budget)) return true;
+    blocks_left = kSkippingBlocks;
+    return false;
+  };
+
+  bool is_done = false;
+  if (!first_) {
+    const std::vector<Real> origin(round_up(codes_.dim, kDimPadding));
+    is_done = tries(unpacked_screen(metric, origin.data()), kUnlimited);
+  }
+  if constexpr (std::is_same_v<Real, float>) {
+    if (sketched_)
+      is_done = finishes(sketched_->screen(), unsketched_blocks_left_,
+                         always_sketches ? kUnlimited : count * (64 + codes_.count / 6));
+  }
+  if (!is_done &&
+      !finishes(first_->screen(), wide_blocks_left_,
+                lesser(narrow_budget(count), kUnlimited / kLooksPerMeasure) * kLooksPerMeasure)) {
+    tries(wide_screen(), kUnlimited);
+  }
+  room -= int64_t(pairs.size());
 }
 
 // Half the embedded distance. Four roundings cover its own and the sum that it is compared with.

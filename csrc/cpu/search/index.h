@@ -6,11 +6,18 @@
 
 #include "cpu/search/code_tree.h"
 #include "cpu/search/collect.h"
-#include "cpu/search/packed_codes.h"
+#include "cpu/search/sketched_codes.h"
 
 namespace vqcore::cpu {
 
 constexpr double kSkipRow = -1;
+constexpr int64_t kAnyRows = INT64_MAX;
+
+// A row of a block, and a code within its radius.
+struct Pair {
+  int32_t row, code;
+  double distance;
+};
 
 template <class Real>
 class Index {
@@ -22,7 +29,7 @@ class Index {
 
   // Euclidean, for any number of rows.
   Index(const Rows& codes, Runtime& runtime)
-      : Index({codes}, 0, MetricKind::kEuclidean, INT64_MAX, runtime) {}
+      : Index({codes}, 0, MetricKind::kEuclidean, kAnyRows, runtime) {}
 
   // If it has to be widened, it lasts until this thread next calls an Index.
   const Real* code(int64_t index) const {
@@ -44,6 +51,16 @@ class Index {
     return task_size(row_cycles(1) + screen_cycles(), blocks * kBlockRows);
   }
 
+  // Says that `rows` rows like x's will follow, so that it sketches the codes if that would pay.
+  // No search may run meanwhile. `assign` calls it itself.
+  // Returns whether it has a sketch. See Workload for the rival.
+  bool expect(const Rows& x, double rows, const Question& question, double rival_cost = 1);
+  void expect_pairs(const Rows& x, double rows, double radius);
+
+  // What `expect` would choose.
+  std::optional<SketchPlan> plan(const Rows& x, double rows, const Question& question,
+                                 bool pays_for_codes, double rival_cost);
+
   // Finds the nearest codes of x's rows. radius_of(row) is kSkipRow, or that of the row's Answer.
   template <class Radius, class Found>
   void assign(const Rows& x, Radius radius_of, Found found, const Question& question = {});
@@ -57,6 +74,11 @@ class Index {
   void search(const Question& question, Answer<Real>* answers, int count, int parts,
               Upcoming upcoming);
 
+  // Lists the pairs of at most kBlockRows rows, and takes their number from `room`. It stops once
+  // there is none left. See PairSink for the rest.
+  void find_pairs(MetricKind metric, const Real* const* rows, int count, double radius,
+                  int64_t first_row, std::atomic<int64_t>& room, std::vector<Pair>& pairs);
+
   // See Trials and Collectors::try_rows.
   float screen_radius(double distance) const;
   void try_rows(const Trials<Real>& trials, int64_t begin, int64_t end, double* gains) const;
@@ -68,17 +90,38 @@ class Index {
  private:
   // What a row costs apart from the screen, and what the screen does.
   int64_t row_cycles(int64_t k) const { return 200 + (k - 1) * (100 + codes_.dim / 4); }
-  int64_t screen_cycles() const { return codes_.count * (codes_.dim + 16) / (first_ ? 64 : 16); }
+  int64_t screen_cycles() const {
+    const int64_t dim = sketched_ ? sketched_->screen().sketch->screen.codes.dim : codes_.dim;
+    return codes_.count * (dim + 16) / (first_ ? 64 : 16);
+  }
 
   // Null unless it is the way to search. The first call builds it.
   const CodeTree* tree_for(const Question& question);
 
   int choose_parts(const Rows& x, int64_t k) const;
-  void search_screened(Question question, Answer<Real>* answers, int count, int parts,
+
+  // Calls search(answers, count) on those that have a bit, and puts them back.
+  template <class Search>
+  static void search_some(Answer<Real>* answers, uint64_t chosen, Search search);
+
+  void measure_all(const Question& question, Answer<Real>& answer) const;
+
+  // Each takes the rows that it suits, and leaves the others to the next.
+  void search_zeros(const Question& question, Answer<Real>* answers, int count, int parts,
+                    Upcoming upcoming);
+  void search_sketched(const Question& question, Answer<Real>* answers, int count, int parts,
                        Upcoming upcoming);
-  void search_undecided(const Question& question, Answer<Real>* answers, uint64_t undecided,
-                        int parts);
-  bool search_unpacked(const Question& question, Answer<Real>* answers, int count, int parts);
+  void search_screened(const Question& question, Answer<Real>* answers, int count, int parts,
+                       Upcoming upcoming);
+
+  // False if it spent its budget. The rows that it gave up are then searched by `next`.
+  template <class Next>
+  bool run(const Screen<Real>& screen, Question question, Answer<Real>* answers, int count,
+           int parts, int64_t budget, Upcoming upcoming, Next next);
+
+  Screen<Real> unpacked_screen(MetricKind metric, const Real* origin) const;
+  const Screen<Real>& wide_screen();
+  int64_t narrow_budget(int count) const;
 
   Runtime& runtime_;
   Rows codes_;
@@ -89,6 +132,19 @@ class Index {
   std::optional<PackedCodes<Real>> first_, wide_;
   std::once_flag wide_packed_;
   std::atomic<int> wide_blocks_left_{0};
+
+  std::unique_ptr<SketchedCodes> sketched_;
+  bool has_planned_ = false;
+  std::atomic<int> unsketched_blocks_left_{0};
+
+  std::atomic<bool> sparse_rows_tie_{false};
+
+  // Zero padding is common, and equally far from all unit codes. It is searched once.
+  struct ZeroRow {
+    std::mutex mutex;
+    std::vector<Neighbour> nearest;
+    int64_t k = 0;
+  } zero_row_;
 
   bool may_skip_screen_, suits_tree_;
   std::optional<CodeTree> tree_;
@@ -145,6 +201,7 @@ class Queue {
 template <class Real>
 template <class Radius, class Found>
 void Index<Real>::assign(const Rows& x, Radius radius_of, Found found, const Question& question) {
+  expect(x, double(x.count), question);
   const bool may_split = !tree_for(question) && !question.bounds_runner_up;
   const int parts = may_split ? choose_parts(x, question.k) : 1;
   const int64_t size = parts > 1 ? x.count : task_rows(x);

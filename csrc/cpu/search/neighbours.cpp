@@ -10,14 +10,18 @@
 namespace vqcore::cpu {
 
 template <class Real>
-void order_exactly(const Screen<Real>& screen, const Real* row, Neighbour* list, int64_t count,
-                   int64_t k, bool is_nearly_sorted) {
+int64_t order_exactly(const Screen<Real>& screen, const Real* row, Neighbour* list, int64_t count,
+                      int64_t k, bool is_nearly_sorted, int64_t budget) {
   const RowReader<Real> read(screen.codes);
   with_metric<Real>(screen.metric, [&]<class Metric>(TypeOf<Metric>) {
-    order_by_defining(list, count, k, is_nearly_sorted, [&](const Neighbour& each) {
-      return Metric::distance(InOrder<Real>{row, read(each.index), screen.codes.dim});
-    });
+    budget = order_by_defining(
+        list, count, k, is_nearly_sorted,
+        [&](const Neighbour& each) {
+          return Metric::distance(InOrder<Real>{row, read(each.index), screen.codes.dim});
+        },
+        budget);
   });
+  return budget;
 }
 
 int64_t insert_copies(const int32_t* next_copy, Neighbour* list, int64_t count, int64_t k) {
@@ -41,8 +45,9 @@ int64_t insert_copies(const int32_t* next_copy, Neighbour* list, int64_t count, 
   return count;
 }
 
-template void order_exactly(const Screen<float>&, const float*, Neighbour*, int64_t, int64_t, bool);
-template void order_exactly(const Screen<double>&, const double*, Neighbour*, int64_t, int64_t,
-                            bool);
+template int64_t order_exactly(const Screen<float>&, const float*, Neighbour*, int64_t, int64_t,
+                               bool, int64_t);
+template int64_t order_exactly(const Screen<double>&, const double*, Neighbour*, int64_t, int64_t,
+                               bool, int64_t);
 
 }  // namespace vqcore::cpu

@@ -9,9 +9,10 @@ namespace vqcore::cpu {
 
 // Moves the k nearest to the front, in order, with ties to the lowest index. `define` gives a
 // neighbour's defining distance, and those that needed it are left with intervals of one point.
+// The budget is that of order_exactly.
 template <class Define>
-void order_by_defining(Neighbour* list, int64_t count, int64_t k, bool is_nearly_sorted,
-                       Define define) {
+int64_t order_by_defining(Neighbour* list, int64_t count, int64_t k, bool is_nearly_sorted,
+                          Define define, int64_t budget = INT64_MAX) {
   const auto comes_first = [](const Neighbour& a, const Neighbour& b) {
     return a.low < b.low || (a.low == b.low && a.index < b.index);
   };
@@ -30,11 +31,15 @@ void order_by_defining(Neighbour* list, int64_t count, int64_t k, bool is_nearly
       high = greater(high, list[end].high);
     }
     if (end == begin + 1) continue;
+    budget -= std::count_if(list + begin, list + end,
+                            [](const Neighbour& each) { return each.low != each.high; });
+    if (budget < 0) return -1;
     for (Neighbour* each = list + begin; each < list + end; ++each) {
       if (each->low != each->high) each->low = each->high = define(*each);
     }
     std::sort(list + begin, list + end, comes_first);
   }
+  return budget;
 }
 
 }  // namespace vqcore::cpu

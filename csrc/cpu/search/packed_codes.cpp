@@ -5,6 +5,8 @@
 #include <cmath>
 #include <cstring>
 
+#include "cpu/runtime/pages.h"
+
 namespace vqcore::cpu {
 namespace {
 
@@ -37,18 +39,16 @@ PackedCodes<Real>::PackedCodes(const Rows& codes, MetricKind metric,
   screen_.embedding = embedding_of(metric);
 
   const int64_t count = round_up(codes.count, kCodePadding), dim = round_up(codes.dim, kDimPadding);
-  const auto place = [&]<class T>(T*& array, int64_t size) {
-    array = reinterpret_cast<T*>(uintptr_t(memory) + bytes_);
-    bytes_ += round_up(size * int64_t(sizeof(T)), 256);
-  };
-  place(header_, 1);
-  place(centre_, dim);
-  place(origin_, dim);
-  place(screen_.units, count);
-  place(screen_.biases, count);
-  place(screen_.words, count * product.words_per_code(codes.dim));
-  place(next_copy_, count);
-  place(screen_.norms, count);
+  Arena arena{memory};
+  arena.place(header_, 1);
+  arena.place(centre_, dim);
+  arena.place(origin_, dim);
+  arena.place(screen_.units, count);
+  arena.place(screen_.biases, count);
+  arena.place(screen_.words, count * product.words_per_code(codes.dim));
+  arena.place(next_copy_, count);
+  arena.place(screen_.norms, count);
+  bytes_ = round_up(arena.bytes, kPackedAlignment);
   screen_.centre = centre_;
   screen_.origin = origin_;
   with_metric<Real>(metric, [&]<class Metric>(TypeOf<Metric>) {
@@ -61,28 +61,30 @@ PackedCodes<Real>::PackedCodes(const Rows& codes, MetricKind metric,
                                const TileProduct<Real>& product, Runtime& runtime) {
   Array<char> memory(PackedCodes(codes, metric, product, nullptr).bytes_);
   *this = PackedCodes(codes, metric, product, memory.data());
+  prefer_huge_pages(memory.data(), bytes_);
   memory_ = std::move(memory);
   pack(runtime);
 }
 
 template <class Real>
-int64_t PackedCodes<Real>::bytes(int64_t count, int64_t dim) {
-  return PackedCodes(rows_of<Real>(nullptr, count, dim), {}, first_product(dim), nullptr).bytes_;
+PackedCodes<Real>::PackedCodes(const Rows& codes, MetricKind metric,
+                               const TileProduct<Real>& product, void* memory, Runtime& runtime)
+    : PackedCodes(codes, metric, product, memory) {
+  prefer_huge_pages(memory, bytes_);
+  std::memset(memory, 0, bytes_);  // the gaps too, so that equal codes give equal bytes
+  pack(runtime);
+  header_->format = format();
 }
 
 template <class Real>
-void PackedCodes<Real>::store(const Rows& codes, MetricKind metric, void* memory,
-                              Runtime& runtime) {
-  PackedCodes packed(codes, metric, first_product(codes.dim), memory);
-  std::memset(memory, 0, packed.bytes_);  // the gaps too, so that equal codes give equal bytes
-  packed.pack(runtime);
-  packed.header_->format = packed.format();
+int64_t PackedCodes<Real>::bytes(const Rows& codes, const TileProduct<Real>& product) {
+  return PackedCodes(codes, {}, product, nullptr).bytes_;
 }
 
 template <class Real>
-auto PackedCodes<Real>::load(const Rows& codes, MetricKind metric, const void* memory)
-    -> std::optional<PackedCodes> {
-  PackedCodes packed(codes, metric, first_product(codes.dim), memory);
+auto PackedCodes<Real>::load(const Rows& codes, MetricKind metric, const TileProduct<Real>& product,
+                             const void* memory) -> std::optional<PackedCodes> {
+  PackedCodes packed(codes, metric, product, memory);
   if (packed.header_->format != packed.format()) return std::nullopt;
   packed.screen_.transform = packed.header_->transform;
   packed.screen_.bounds = packed.header_->bounds;

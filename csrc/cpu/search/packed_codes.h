@@ -8,6 +8,9 @@
 
 namespace vqcore::cpu {
 
+// CUDA's packed sizes are odd multiples of 256, and it takes no other size for its own.
+constexpr int64_t kPackedAlignment = 512;
+
 template <class Real>
 class PackedCodes {
  public:
@@ -18,12 +21,14 @@ class PackedCodes {
   PackedCodes(const Rows& codes, MetricKind metric, const TileProduct<Real>& product,
               Runtime& runtime);
 
-  // For prepared codebooks, which keep the first product's block in the caller's memory. It may
-  // have been stored for another instruction set or by another version, and then `load` gives
-  // nothing.
-  static int64_t bytes(int64_t count, int64_t dim);
-  static void store(const Rows& codes, MetricKind metric, void* memory, Runtime& runtime);
-  static std::optional<PackedCodes> load(const Rows& codes, MetricKind metric, const void* memory);
+  // The same in the caller's memory, which holds `bytes`.
+  PackedCodes(const Rows& codes, MetricKind metric, const TileProduct<Real>& product, void* memory,
+              Runtime& runtime);
+  static int64_t bytes(const Rows& codes, const TileProduct<Real>& product);
+
+  // Nothing if that was packed for another metric or instruction set, or by another version.
+  static std::optional<PackedCodes> load(const Rows& codes, MetricKind metric,
+                                         const TileProduct<Real>& product, const void* memory);
 
   const Screen<Real>& screen() const { return screen_; }
 

@@ -36,6 +36,7 @@ class Layout {
   Layout(const Rows& codes, Dtype real, Parts parts) : codes_(codes), real_(real), parts_(parts) {
     PackedCodes unused{};
     for_each_array(unused, [&](auto&, int64_t bytes) { stride_ += bytes; });
+    stride_ |= 256;  // an odd multiple, where the CPU's is an even one
   }
 
   int64_t problem_bytes() const { return stride_; }
@@ -109,8 +110,7 @@ bool takes_tensor_path(const Search& search) {
 
 Workspace pack_codes(Search& search, bool for_tensor_cores, Runtime& runtime) {
   if (for_tensor_cores) search.order = CodeOrder::scattered(search.database.codes.count);
-  if (search.database.packed &&
-      reinterpret_cast<uintptr_t>(search.database.packed) % alignof(Piece) == 0) {
+  if (search.database.packed_bytes == prepared_layout(search.database.codes).problem_bytes()) {
     place_prepared(search, search.database.packed);
     return {};
   }
@@ -124,10 +124,6 @@ Workspace pack_codes(Search& search, bool for_tensor_cores, Runtime& runtime) {
   return workspace;
 }
 
-void packed_size(const PackedSizeParams& params, Runtime&) {
-  *params.bytes = prepared_layout(params.codes).problem_bytes();
-}
-
 // A search with no rows. What it leaves unused is zeroed, so that no stale memory is handed out.
 void prepare(const PrepareParams& params, Runtime& runtime) {
   const Rows& codes = params.codes;
@@ -135,9 +131,10 @@ void prepare(const PrepareParams& params, Runtime& runtime) {
   no_rows.count = 0;
   Search search({no_rows, {codes}, {params.metric}, nullptr});
   search.order = CodeOrder::scattered(codes.count);
-  place_prepared(search, params.packed);
-  fill_bytes(params.packed, 0, codes.batch * prepared_layout(codes).problem_bytes(),
-             runtime.stream());
+  const int64_t bytes = prepared_layout(codes).problem_bytes();
+  void* packed = params.allocate(bytes);
+  place_prepared(search, packed);
+  fill_bytes(packed, 0, codes.batch * bytes, runtime.stream());
   write_parts(search, parts_for(params.metric, has_tensor_path(codes.dim)), runtime);
 }
 

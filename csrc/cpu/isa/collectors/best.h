@@ -14,7 +14,8 @@ class Best {
         answers_(answers),
         margin_(reported_margin<Real>(screen.codes.dim)) {
     for (int r = 0; r < block.count; ++r) {
-      states_[r] = {kNeverRefine, kNeverRefine, kNoLimit};
+      states_[r] = {kNeverRefine, kNeverRefine, kNoLimit,
+                    kFreeTies + screen.codes.count / kCodesPerTieOfBest};
       if (answers[r].radius != kNoLimit) {
         refiner_.tighten(r, refiner_.limit_at(r, answers[r].radius * margin_));
       }
@@ -23,6 +24,7 @@ class Best {
 
   // Returns how many codes it refined that were not the likely winners.
   VQ_INLINE int collect(Tile& tile) {
+    const int given_up_before = ties_given_up_;
     int open_rows[kMaxTileRows], open = 0;
     float lowest[kMaxTileRows];
     for (int r = 0; r < tile.rows; ++r) {
@@ -57,7 +59,7 @@ class Best {
     for (int i = 0; i < listed; ++i) {
       refine(tile, candidates[i] / kChunkCodes, candidates[i] % kChunkCodes);
     }
-    return listed;
+    return ties_given_up_ == given_up_before ? listed : 0;  // no other screen would part those
   }
 
   VQ_INLINE void finish(const Sweep<Real>& sweep) {
@@ -75,6 +77,7 @@ class Best {
   struct State {
     float lowest_score, second_score;  // among the codes refined
     double least_limit;                // the lowest threshold that one of them gave
+    int64_t ties_left;
   };
 
   VQ_INLINE void refine(Tile& tile, int tile_row, int place, const Neighbour* measured = nullptr) {
@@ -114,9 +117,14 @@ class Best {
     }
   }
 
-  VQ_INLINE bool wins(int r, Neighbour& candidate, Neighbour& best) const {
+  VQ_INLINE bool wins(int r, Neighbour& candidate, Neighbour& best) {
     if (best.index < 0 || candidate.high < best.low) return true;
     if (candidate.low > best.high) return false;
+    if (sizeof(Real) == 4 && --states_[r].ties_left < 0) {
+      refiner_.give_up(r, answers_[r]);
+      ++ties_given_up_;
+      return false;
+    }
     Neighbour defined = candidate;  // a copy, so that the candidate can stay in registers
     refiner_.define(r, defined);
     refiner_.define(r, best);
@@ -128,6 +136,7 @@ class Best {
   Answer<Real>* const answers_;
   const double margin_;
   State states_[kBlockRows];
+  int ties_given_up_ = 0;
 };
 
 template <class Metric, class Real, bool kRunnerUp = false>

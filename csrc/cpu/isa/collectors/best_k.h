@@ -10,11 +10,11 @@ namespace vqcore::cpu::VQCORE_ISA {
 template <class Metric, class Real>
 class BestK {
  public:
-  VQ_INLINE BestK(const Sweep<Real>& sweep, RowBlock<Real>& block, int64_t k,
-                  const Answer<Real>* answers)
+  VQ_INLINE BestK(const Sweep<Real>& sweep, RowBlock<Real>& block, int64_t k, Answer<Real>* answers)
       : sweep_(sweep),
         block_(block),
         refiner_(sweep.screen, block),
+        answers_(answers),
         k_(k),
         capacity_(candidate_capacity(k_, sweep.end - sweep.begin)),
         together_(rows_refined_together(sweep, k_)),
@@ -26,6 +26,7 @@ class BestK {
       const int64_t shared = together_ > 1 ? r * capacity_ : 0;
       lists_[r] = {own, own + capacity_, reinterpret_cast<int32_t*>(own + 2 * capacity_), 0, k_};
       progress_[r] = {chosen + shared, measured + shared, 0, 0, 0};
+      ties_left_[r] = sizeof(Real) == 8 ? INT64_MAX / 2 : kFreeTies;
       const double radius = answers[r].radius;
       if (radius != kNoLimit) refiner_.tighten(r, refiner_.limit_at(r, radius));
     }
@@ -34,6 +35,7 @@ class BestK {
   // Returns how many codes it refined beyond what a good screen leaves.
   VQ_INLINE int64_t collect(const Tile& tile) {
     int64_t excess = 0;
+    seen_ = tile.first_code + tile.codes;
     for (int tile_row = 0; tile_row < tile.rows; ++tile_row) {
       const int r = tile.first_row + tile_row;
       if (without_index(lowest_score(tile, tile_row)) > refiner_.threshold(r)) continue;
@@ -50,12 +52,12 @@ class BestK {
   }
 
   // False if the budget ran out with rows still to refine.
-  VQ_INLINE bool finish(Answer<Real>* answers, int64_t budget) {
+  VQ_INLINE bool finish(int64_t budget) {
     for (int first = 0; first < block_.count; first += together_) {
       if (budget < 0) return false;
       refine(first, first + together_);
       for (int r = first; r < first + together_; ++r) {
-        Answer<Real>& answer = answers[r];
+        Answer<Real>& answer = answers_[r];
         answer.found = order(r);
         for (int64_t i = 0; i < answer.found; ++i) answer.neighbours[i] = sorted_[i];
         budget -= greater<int64_t>(0, progress_[r].done - 2 * k_);
@@ -222,8 +224,13 @@ class BestK {
     const int64_t count = progress_[r].done;
     if (count == 0) return 0;
     sort_roughly(progress_[r].measured, count);
-    order_exactly(sweep_.screen, block_.rows[r], sorted_, count, k_, count <= kMaxRanked);
-    return lesser(count, k_);
+    const int64_t earned = (seen_ - sweep_.begin) / kCodesPerTie;
+    const int64_t left = order_exactly(sweep_.screen, block_.rows[r], sorted_, count, k_,
+                                       count <= kMaxRanked, ties_left_[r] + earned);
+    ties_left_[r] = left - earned;
+    if (left >= 0) return lesser(count, k_);
+    refiner_.give_up(r, answers_[r]);
+    return progress_[r].done = 0;  // no other screen would part those, so they cost no budget
   }
 
   // Copies a list to sorted_, ordering a short one by its distances as float32 sees them.
@@ -243,11 +250,14 @@ class BestK {
   const Sweep<Real>& sweep_;
   const RowBlock<Real>& block_;
   Refiner<Metric, Real> refiner_;
+  Answer<Real>* const answers_;
   const int64_t k_, capacity_;
   const int together_;
   Neighbour* const sorted_;
   List lists_[kBlockRows];
   Progress progress_[kBlockRows];
+  int64_t ties_left_[kBlockRows];  // before what the codes seen so far have earned
+  int64_t seen_ = sweep_.begin;
 };
 
 template <class Metric, class Real>
@@ -259,7 +269,7 @@ bool search_best_k(const Sweep<Real>& sweep, const Question& question, Answer<Re
   const auto collect = [&](const Tile& tile) __attribute__((always_inline)) {
     return (budget -= best.collect(tile)) >= 0;
   };
-  return for_each_tile(sweep, block, collect) && best.finish(answers, budget);
+  return for_each_tile(sweep, block, collect) && best.finish(budget);
 }
 
 }  // namespace vqcore::cpu::VQCORE_ISA

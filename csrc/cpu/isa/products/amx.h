@@ -137,7 +137,8 @@ constexpr TileProduct<Real> kProduct{kRows,
                                      rounded::pack<Format, Real>,
                                      round_rows<Real>,
                                      score<Real>,
-                                     spin};
+                                     spin,
+                                     400};
 
 // For shorter rows, turning the sums into scores takes longer than the products.
 template <class Real>

@@ -175,9 +175,10 @@ VQ_INLINE Operands operands(const Screen<Real>& screen, const RowBlock<Real>& bl
   const int64_t dim = screen.codes.dim;
   tile.units = screen.units + tile.first_code;
   tile.biases = screen.biases + tile.first_code;
-  return {
-      dim, block.words + tile.first_row * word_stride<Format>(dim), block.start + tile.first_row,
-      screen.words + tile.first_code * words_per_code<Format>(dim), block.unit + tile.first_row};
+  return {dim, block.scratch.words + tile.first_row * word_stride<Format>(dim),
+          block.start + tile.first_row,
+          screen.words + tile.first_code * words_per_code<Format>(dim),
+          block.unit + tile.first_row};
 }
 
 template <class Format, class Real>
@@ -227,7 +228,8 @@ constexpr TileProduct<Real> kProduct{kTileRows,
                                      pack<Format, Real>,
                                      round_rows<Format, Real>,
                                      score<Format, Real>,
-                                     spin<Format>};
+                                     spin<Format>,
+                                     7 * kLanes * Format::kProductsPerLane / 4};
 
 }  // namespace vqcore::cpu::VQCORE_ISA::rounded
 

@@ -14,7 +14,7 @@ struct Side {
   static constexpr float kLevels = kIsCode ? Format::kCodeLevels : Format::kRowLevels;
 };
 
-// A 32-bit word holds one element or four.
+// A 32-bit word holds one element, two or four.
 template <class Format>
 VQ_INLINE int64_t row_words(int64_t dim) {
   return round_up(ceil_div(dim * int64_t(sizeof(typename Format::Element)), 4),
@@ -176,7 +176,7 @@ void round_rows(const Screen<Real>& screen, RowBlock<Real>& block) {
     const Rounded rows = round_vectors<Format, false, Real>(
         {block.rows + first, block.normalizer + first, block.count - first, dim,
          centres ? screen.centre : screen.origin, centres ? Real(screen.transform.scale) : 1},
-        block.words + first * word_stride<Format>(dim));
+        block.scratch.words + first * word_stride<Format>(dim));
     // A float32 sum rounds once for each element, its product and its start.
     const Floats errors =
         product_error(rows.norm, rows.residual, screen.bounds.norm, screen.bounds.residual,

@@ -66,14 +66,15 @@ template <int kRows, class Real>
 __attribute__((noinline)) void score_rows(const Screen<Real>& screen, const RowBlock<Real>& block,
                                           Tile& tile) {
   const int64_t dim = screen.codes.dim;
-  const float* rows =
-      reinterpret_cast<const float*>(block.words) + tile.first_row * word_stride<WideFormat>(dim);
+  const float* rows = reinterpret_cast<const float*>(block.scratch.words) +
+                      tile.first_row * word_stride<WideFormat>(dim);
   const float error = square_error(dim);
   for (int r = 0; r < kRows; ++r) store(tile.minima[r], splat(kNeverRefine));
 
   for (int place = 0; place < tile.codes; place += kLanes) {
-    const Codes<Real> codes = read_codes(screen.codes, tile.first_code + place,
-                                         lesser(kLanes, tile.codes - place), block.widened);
+    const Codes<Real> codes =
+        read_codes(screen.codes, tile.first_code + place, lesser(kLanes, tile.codes - place),
+                   static_cast<Real*>(block.scratch.widened));
     Floats sums[kRows + 1][kLanes];
     multiply<kRows>(codes, rows, sums);
 
@@ -121,8 +122,13 @@ NormBounds pack(const Screen<Real>& screen, int64_t, int64_t, Scratch) {
 }
 
 template <class Real>
-constexpr TileProduct<Real> kProduct{
-    kTileRows,   kChunkCodes, row_words<WideFormat>, pack<Real>, round_rows<WideFormat, Real>,
-    score<Real>, nullptr};
+constexpr TileProduct<Real> kProduct{kTileRows,
+                                     kChunkCodes,
+                                     row_words<WideFormat>,
+                                     pack<Real>,
+                                     round_rows<WideFormat, Real>,
+                                     score<Real>,
+                                     nullptr,
+                                     kLanes};
 
 }  // namespace vqcore::cpu::VQCORE_ISA::unpacked

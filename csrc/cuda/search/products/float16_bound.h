@@ -28,11 +28,14 @@ VQ_INLINE float tensor_sum_error(int64_t dim) {
   return float(round_up(dim, kChunkWidth) / 16 + 2) * 0x1p-19f;
 }
 
-// Relative error of a code's bias, |b|^2 / 2, by the end of the sum. A square rounds at most 16
-// times in its strip, once for each later strip, twice in its team, four times for the centring and
-// narrowing of its element, and twice on the way to the bias.
+// Relative error of a measured |a|^2 or |b|^2. A square rounds at most 16 times in its strip, once
+// for each later strip, twice in its team, four times for the centring and narrowing of its
+// element, and twice on the way to its terms.
+VQ_INLINE float tensor_square_error(int64_t dim) { return sum_error(dim / 32 + 24); }
+
+// Relative error of a code's bias, |b|^2 / 2, by the end of the sum.
 VQ_INLINE float tensor_bias_error(int64_t dim) {
-  return (tensor_sum_error(dim) + sum_error(dim / 32 + 24)) * kTensorCushion;
+  return (tensor_sum_error(dim) + tensor_square_error(dim)) * kTensorCushion;
 }
 
 // A row's typical error for each unit of its norm: float16 rounds by at most 2^-11, and by about

@@ -5,6 +5,14 @@
 
 namespace vqcore::cuda {
 
+// Each of 2^22 squares loses at most the least subnormal, 2^-149 or 2^-1074.
+template <class Real>
+constexpr double kPlainUnderflow = sizeof(Real) == 8 ? 0x1p-1000 : 0x1p-120;
+
+// A sum under a limit above this could have overflowed.
+template <class Real>
+constexpr double kLargestPlainLimit = sizeof(Real) == 8 ? 0x1p1023 : 0x1p127;
+
 // Relative error of a sum of `dim` terms in Real. A term rounds at most dim + 2 times, and this is
 // twice the first-order bound, as in sum_error, with two more for the code's offset.
 template <class Real>
@@ -30,22 +38,20 @@ VQ_DEVICE double plain_bounds_gap(const Search& search, int64_t problem, int cod
 // metric's allowance for underflow small beside it.
 template <class Real>
 VQ_DEVICE double differences_limit(const Search& search, double sum) {
-  // Each of 2^22 squares loses at most the least subnormal, 2^-149 or 2^-1074.
-  constexpr double kUnderflow = sizeof(Real) == 8 ? 0x1p-1000 : 0x1p-120;
   constexpr int kLimit = kMaxScaleExponent<Real>;
-  const double margin = 1 + plain_sum_error<Real>(search.x.dim), upper = sum * margin + kUnderflow;
+  const double margin = 1 + plain_sum_error<Real>(search.x.dim),
+               upper = sum * margin + kPlainUnderflow<Real>;
   const int exponent = greater(-kLimit, lesser(-ilogb(upper) / 2, kLimit));
   const double slack =
       metric_tie_slack<Real>(search.question.metric, {search.x.dim, ldexp(1.0, exponent), 0}, 0,
                              ldexp(upper, 2 * exponent - 1));
-  return (upper + ldexp(slack, 1 - 2 * exponent)) * margin + kUnderflow;
+  return (upper + ldexp(slack, 1 - 2 * exponent)) * margin + kPlainUnderflow<Real>;
 }
 
 // No code whose lower bound is above this ties or beats one whose upper bound is `upper`. It is
 // infinite where the bounds prove nothing, which includes sums near overflow.
 template <class Real>
 VQ_DEVICE Real plain_threshold(const Search& search, int64_t problem, double upper) {
-  constexpr double kLargest = sizeof(Real) == 8 ? 0x1p1023 : 0x1p127;
   constexpr double kUnitSquare = 1 + kScalingError;  // a rounded unit vector's is less
   if (!is_finite(upper)) return INFINITY;
   const double limit =
@@ -53,7 +59,7 @@ VQ_DEVICE Real plain_threshold(const Search& search, int64_t problem, double upp
           ? differences_limit<Real>(search, upper)
           : upper + metric_tie_slack<Real>(search.question.metric,
                                            *search.packed.transforms[problem], kUnitSquare, upper);
-  return limit <= kLargest ? rounded_up<Real>(limit) : Real(INFINITY);
+  return limit <= kLargestPlainLimit<Real> ? rounded_up<Real>(limit) : Real(INFINITY);
 }
 
 }  // namespace vqcore::cuda

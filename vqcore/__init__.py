@@ -6,14 +6,18 @@ from vqcore.acceleration import accelerate
 from vqcore.ops import (
     PreparedCodebook,
     build_info,
+    close_pairs,
+    deduplicate,
     hierarchical_cross_entropy,
     kmeans,
+    knn_graph,
     lloyd,
     nearest,
     prepare,
     quantize,
     residual_nearest,
     seed_centroids,
+    within,
 )
 
 __all__ = [
@@ -21,8 +25,11 @@ __all__ = [
     "__version__",
     "accelerate",
     "build_info",
+    "close_pairs",
+    "deduplicate",
     "hierarchical_cross_entropy",
     "kmeans",
+    "knn_graph",
     "lloyd",
     "nearest",
     "nn",
@@ -31,4 +38,5 @@ __all__ = [
     "reference",
     "residual_nearest",
     "seed_centroids",
+    "within",
 ]

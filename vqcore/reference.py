@@ -76,6 +76,45 @@ def nearest(
     return index.view(shape), distance.view(shape)
 
 
+def within(
+    x: Tensor, codebook: Tensor, max_distance: float, *, metric: str | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Rows, indices and float64 distances."""
+    rows, codebook = x.detach().reshape(-1, x.shape[-1]), codebook.detach()
+    table = _METRICS[metric or "euclidean"](rows, codebook)
+    if metric == "cosine":  # its formula can put equal rows this far apart
+        table.clamp_(0, 2)
+        max_distance = max(max_distance, (x.shape[-1] + 4) * 2**-52)
+    are_finite = rows.isfinite().all(-1)[:, None] & codebook.isfinite().all(-1)
+    is_pair = are_finite & (table <= max_distance)
+    pairs = is_pair.nonzero()
+    return pairs[:, 0], pairs[:, 1], table[is_pair]
+
+
+def close_pairs(
+    x: Tensor, max_distance: float, *, metric: str = "euclidean"
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows, indices, distances = within(x, x, max_distance, metric=metric)
+    is_first = rows < indices
+    return rows[is_first], indices[is_first], distances[is_first]
+
+
+def knn_graph(x: Tensor, k: int, *, metric: str = "euclidean") -> tuple[Tensor, Tensor]:
+    indices, distances = nearest(x, x, k=len(x), metric=metric)
+    is_itself = indices == torch.arange(len(x), device=x.device)[:, None]
+    others = is_itself.sort(stable=True).indices[:, :k]
+    return indices.gather(1, others), distances.gather(1, others)
+
+
+def deduplicate(x: Tensor, max_distance: float, *, metric: str = "euclidean") -> Tensor:
+    earlier, later, _ = close_pairs(x, max_distance, metric=metric)
+    same_as: list[int] = []
+    for row in range(len(x)):
+        stayed = (other for other in earlier[later == row].tolist() if same_as[other] == other)
+        same_as.append(min(stayed, default=row))
+    return earlier.new_tensor(same_as)
+
+
 def _beam_search(rows: Tensor, codebooks: Iterable[Tensor], beam: int) -> tuple[Tensor, Tensor]:
     """The best path and its distance. Sums that tie go by their parent's rank, then their code."""
     residuals, paths = rows[:, None], rows.new_empty(len(rows), 1, 0, dtype=torch.int64)

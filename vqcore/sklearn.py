@@ -1,4 +1,4 @@
-"""scikit-learn's estimator interface, on vqcore's k-means. `import vqcore` does not load this."""
+"""scikit-learn's estimators, on vqcore's kernels. `import vqcore` does not load this."""
 
 from numbers import Integral, Real
 from typing import Any, ClassVar
@@ -8,7 +8,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from vqcore.ops import kmeans, lloyd, nearest
+from vqcore.ops import kmeans, knn_graph, lloyd, nearest
+from vqcore.ops.arguments import any_integer_argument
 from vqcore.ops.clustering import Clustering
 from vqcore.ops.k_means.sphere import unit_rows
 from vqcore.ops.validation import check_shape
@@ -17,7 +18,7 @@ from vqcore.rows.arrays import check_readable, check_unmasked, is_chunked
 
 try:
     from scipy.spatial.distance import cdist
-    from sklearn import base
+    from sklearn import base, neighbors
     from sklearn.cluster import kmeans_plusplus
     from sklearn.utils import Tags, check_array, check_random_state
     from sklearn.utils._param_validation import Interval, StrOptions
@@ -27,10 +28,12 @@ except ImportError as error:
         "vqcore.sklearn needs scikit-learn 1.6 or later: `pip install --upgrade scikit-learn`"
     ) from error
 
-__all__ = ["KMeans"]
+__all__ = ["KMeans", "KNeighborsTransformer"]
 
 # A squared distance below this share of the squared lengths has lost digits in a matrix product.
 _LEAST_TRUSTED_SHARE = 2.0**-20
+
+_GATHERED_ELEMENTS = 2**20  # of the neighbours that are measured at once
 
 
 class KMeans(
@@ -167,8 +170,7 @@ class KMeans(
     def _rows(self, X: ArrayLike, reset: bool = False) -> Tensor:
         if not reset:
             check_is_fitted(self)
-        dtypes = [np.float64, np.float32]
-        return as_rows(validate_data(self, _native(X, "X"), reset=reset, dtype=dtypes, order="C"))
+        return as_rows(_validated(self, X, reset))
 
     def _count_starts(self) -> int:
         if not isinstance(self.init, str):
@@ -211,6 +213,81 @@ class KMeans(
         if self.init == "random":
             return x[random.choice(len(x), k, replace=False, p=shares)]
         return x[kmeans_plusplus(x.numpy(), k, sample_weight=shares, random_state=random)[1]]
+
+
+class KNeighborsTransformer(neighbors.KNeighborsTransformer):
+    """scikit-learn's graph of each row's nearest rows, exact and for dense data.
+
+    `metric` is "cosine", or Euclidean by any of its names: "minkowski" with `p=2`, "euclidean" or
+    "l2". Of rows that tie, the lowest come first. `algorithm`, `leaf_size` and `n_jobs` have no
+    effect: the threads are torch's.
+    """
+
+    _parameter_constraints: ClassVar = {
+        **neighbors.KNeighborsTransformer._parameter_constraints,
+        "metric": [StrOptions({"minkowski", "euclidean", "l2", "cosine"})],
+    }
+
+    def fit(self, X: ArrayLike, y: Any = None) -> "KNeighborsTransformer":
+        self._validate_params()
+        if self.metric_params or (self.metric == "minkowski" and self.p != 2):
+            raise ValueError(
+                "the distance must be Euclidean or cosine, with p=2 and no metric_params, got "
+                f"p={self.p} and metric_params={self.metric_params}"
+            )
+        self._fit_X = _validated(self, X, reset=True)
+        self.effective_metric_ = "cosine" if self.metric == "cosine" else "euclidean"
+        self.effective_metric_params_: dict[str, Any] = {}
+        self.n_samples_fit_ = self._n_features_out = len(self._fit_X)
+        return self
+
+    def kneighbors(
+        self,
+        X: ArrayLike | None = None,
+        n_neighbors: int | None = None,
+        return_distance: bool = True,
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
+        """Distances and indices. Without X, those of each fitted row's nearest other rows."""
+        check_is_fitted(self)
+        codes, metric = as_rows(self._fit_X), self.effective_metric_
+        x = codes if X is None else as_rows(_validated(self, X, reset=False))
+        k = self.n_neighbors if n_neighbors is None else n_neighbors
+        if not 0 < (k := any_integer_argument(k, "n_neighbors")) <= len(codes) - (X is None):
+            raise ValueError(
+                f"Expected 0 < n_neighbors {'<' if X is None else '<='} n_samples_fit, but "
+                f"n_neighbors = {k}, n_samples_fit = {len(codes)}, n_samples = {len(x)}"
+            )
+        indices, distances = (
+            knn_graph(x, k, metric=metric) if X is None else nearest(x, codes, k=k, metric=metric)
+        )
+        if not return_distance:
+            return indices.numpy()
+        if distances.dtype != torch.float64:
+            distances = _in_float64(x, codes, indices, metric)
+        return distances.numpy() if metric == "cosine" else np.sqrt(
+            distances.numpy()
+        ), indices.numpy()
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = False
+        return tags
+
+
+def _in_float64(x: Tensor, codes: Tensor, indices: Tensor, metric: str) -> Tensor:
+    """The neighbours' distances as scikit-learn sums them. float32 cannot hold every square."""
+    k = indices.shape[1]
+    size = max(_GATHERED_ELEMENTS // (k * x.shape[1]), 1)
+    parts = (
+        nearest(rows[:, None].double(), codes[own], k=k, metric=metric).distances[:, 0]
+        for rows, own in zip(x.split(size), indices.split(size), strict=True)
+    )
+    return torch.cat(list(parts))
+
+
+def _validated(estimator: base.BaseEstimator, X: ArrayLike, reset: bool) -> np.ndarray:
+    dtypes = [np.float64, np.float32]
+    return validate_data(estimator, _native(X, "X"), reset=reset, dtype=dtypes, order="C")
 
 
 def _squared_distances(x: Tensor, centres: Tensor) -> Tensor:

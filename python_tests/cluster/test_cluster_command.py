@@ -95,7 +95,7 @@ def test_the_key_chooses_among_tensors(capsys):
 
 @pytest.mark.parametrize("flags", OPTIONS)
 def test_killed_at_any_write_it_goes_on_to_the_same_files(flags, monkeypatch, capsys):
-    monkeypatch.setattr(run, "_CHECKPOINT_SHARE", 1e9)
+    monkeypatch.setattr("vqcore.cluster.folder._CHECKPOINT_SHARE", 1e9)
     main(words(flags, "whole"))
     real_sync, resumed = os.fsync, 0
     for fatal in itertools.count():

@@ -48,7 +48,6 @@ def test_equals_a_chain_of_nearest_calls_plain_or_prepared(device, rows, dtype):
     assert_same_bits(assert_exact(device, x, codebooks), (indices, distances[..., -1]))
     prepared = vqcore.prepare(codebooks.to(device))
     assert_same_bits(on(device, residual_nearest, x, prepared), (indices, distances[..., -1]))
-    assert on(device, residual_nearest, x, prepared._first(2)).indices.equal(indices[..., :2])
 
 
 def test_a_float64_input_makes_every_residual_float64(device):

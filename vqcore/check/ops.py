@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from vqcore import ops, reference
 from vqcore.check.hostile import hard_searches
+from vqcore.ops.codebooks import METRICS
 from vqcore.ops.softmax import top_words
 from vqcore.ops.sums import cluster_sums, moving_averages
 
@@ -38,6 +40,38 @@ def _searches(**question: Any) -> Iterator[Trial]:
 def _prepared() -> Iterator[Trial]:
     for trial in _searches():
         yield trial._replace(run=lambda x, codebook: ops.nearest(x, ops.prepare(codebook)))
+
+
+def _extended() -> Iterator[Trial]:
+    def run(x: Tensor, codebook: Tensor) -> Sequence[Tensor]:
+        first, second, third = codebook.tensor_split(3)
+        return ops.nearest(x, ops.prepare(first).extend(second).extend(third), k=3)
+
+    x, codebook = torch.randn(20, 24).round(), torch.randn(130, 24).round()
+    yield _trial("three segments", run, partial(reference.nearest, k=3), x, codebook)
+
+
+def _within() -> Iterator[Trial]:
+    """The radius is some pair's own distance."""
+    for (name, x, codebook), metric in zip(hard_searches(), cycle(METRICS)):
+        if x.dim() == 2:
+            radius = reference.nearest(x[-3:], codebook, metric=metric)[1].median().item()
+            *places, distances = reference.within(x, codebook, radius, metric=metric)
+            expected = *places, distances.to(torch.promote_types(x.dtype, torch.float32))
+            ours = partial(ops.within, metric=metric)
+            yield Trial(f"{name}, {metric}", ours, (x, codebook, radius), expected, 1e-5)
+
+
+def _among_rows() -> Iterator[Trial]:
+    x = torch.randn(30, 24)[torch.randint(30, (300,))] + torch.randn(300, 24).round() / 8
+    yield _trial("close pairs", ops.close_pairs, reference.close_pairs, x, 0.75)
+    yield _trial("graph", ops.knn_graph, reference.knn_graph, x, 4)
+    ours, theirs = (partial(_listed, module.deduplicate) for module in (ops, reference))
+    yield _trial("duplicates", ours, theirs, x, 0.75)
+
+
+def _listed(function: Callable[..., Tensor], *arguments: Any) -> list[Tensor]:
+    return [function(*arguments)]
 
 
 def _residual() -> Iterator[Trial]:
@@ -141,6 +175,9 @@ CHECKS: dict[str, Callable[[], Iterator[Trial]]] = {
     "inner product": partial(_searches, metric="inner_product"),
     "top k": partial(_searches, k=7),
     "prepare": _prepared,
+    "extend": _extended,
+    "within": _within,
+    "among rows": _among_rows,
     "residual": _residual,
     "quantize": _quantize,
     "moving averages": _moving_averages,

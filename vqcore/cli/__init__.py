@@ -14,6 +14,7 @@ from vqcore.cli import dialogue, reproduce, sentences
 from vqcore.cli.bench import bench
 from vqcore.cli.check import check
 from vqcore.cli.cluster import cluster
+from vqcore.cli.dedup import DedupCommand, dedup
 from vqcore.cli.output import Json, print_figures, printable
 from vqcore.errors import UserError, is_out_of_memory, naming_flags
 
@@ -30,6 +31,7 @@ app.add_typer(sentences.app, name="sentences")
 app.add_typer(dialogue.app, name="dialogue")
 app.add_typer(reproduce.app, name="reproduce")
 app.command()(cluster)
+app.command(cls=DedupCommand)(dedup)
 app.command()(bench)
 app.command()(check)
 

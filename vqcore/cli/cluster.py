@@ -7,16 +7,22 @@ import typer
 
 from vqcore.cli.options import Device
 from vqcore.cli.output import Json, print_figures, print_table, printable
+from vqcore.cluster.folder import Figures
 from vqcore.cluster.run import ClusterSettings, cluster_files
 from vqcore.ops.arguments import MAX_CODES, MAX_INT64
+
+Files = Annotated[
+    list[Path],
+    typer.Argument(metavar="FILE...", help=".npy or .safetensors shards, or folders of them."),
+]
+Key = Annotated[
+    str | None, typer.Option(help="The tensor to read, where a .safetensors file has several.")
+]
 
 
 def cluster(
     context: typer.Context,
-    files: Annotated[
-        list[Path],
-        typer.Argument(metavar="FILE...", help=".npy or .safetensors shards, or folders of them."),
-    ],
+    files: Files,
     k: Annotated[
         int, typer.Option("-k", "--k", min=1, max=MAX_CODES, help="The number of clusters.")
     ],
@@ -37,9 +43,7 @@ def cluster(
         int, typer.Option(min=0, max=MAX_INT64, help="The most iterations of Lloyd's.")
     ] = 100,
     seed: Annotated[int, typer.Option(min=0, max=MAX_INT64, help="Fixes the result.")] = 0,
-    key: Annotated[
-        str | None, typer.Option(help="The tensor to read, where a .safetensors file has several.")
-    ] = None,
+    key: Key = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
@@ -47,12 +51,17 @@ def cluster(
     settings = ClusterSettings(k, metric, sample, hierarchical, max_cluster_size, max_iters, seed)
     sources = {name: context.get_parameter_source(name) for name in context.params}
     given = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
-    figures = cluster_files(files, key, out, settings, given, device)
-    if figures is None:
-        return
+    if figures := cluster_files(files, key, out, settings, given, device):
+        print_result(figures, "inertia", as_json)
+
+
+def print_result(figures: Figures, precise: str, as_json: bool) -> None:
+    """The figure named `precise` keeps its digits, and each list of files is a table."""
     if as_json:
         print_figures(figures, as_json)
         return
-    shards = figures.pop("files")
-    print_figures(figures | {"inertia": f"{figures['inertia']:.8g}"}, as_json)
-    print_table([shard | {"file": printable(shard["file"])} for shard in shards])
+    tables = {"file": figures.pop("files"), "against": figures.pop("against", None)}
+    print_figures(figures | {precise: f"{figures[precise]:.8g}"}, as_json)
+    for heading, shards in tables.items():
+        if shards:
+            print_table([{heading: printable(shard.pop("file")), **shard} for shard in shards])

@@ -1,1 +1,1 @@
-"""`vqcore cluster`: k-means from files of rows to a folder of results."""
+"""`vqcore cluster` and `vqcore dedup`: from files of rows to a folder of results."""

@@ -1,5 +1,6 @@
 """The exact nearest codes."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 
 from vqcore.ops.arguments import MAX_CODES, integer_argument
-from vqcore.ops.codebooks import EUCLIDEAN, PreparedCodebook, search_operands
-from vqcore.ops.extension import define_op, is_transformed, working_dtype
+from vqcore.ops.codebooks import EUCLIDEAN, PreparedCodebook, database_operands
+from vqcore.ops.database import Database
+from vqcore.ops.extension import define_op, is_traced, working_dtype
+from vqcore.ops.merging import search_database
 from vqcore.ops.validation import check_devices
 from vqcore.rows import Data, as_rows, open_rows
-from vqcore.rows.arrays import as_data, check_elements, is_in_memory
+from vqcore.rows.arrays import as_data, check_elements, check_readable, is_in_memory
 from vqcore.rows.source import block_rows
 
 # Rows of up to so many elements are converted whole, which takes fewer steps.
@@ -57,7 +60,9 @@ def nearest(
     "euclidean" (squared), "cosine" (1 - the similarity) or "inner_product" (its negative). None
     means Euclidean, or what the codebook was prepared for.
     """
-    codes, packed, number = search_operands(codebook, metric)
+    codes, packed, number = database_operands(codebook, metric)
+    if isinstance(codes, Database):
+        return _nearest_in_segments(x, codes, k, number)
     if k is not None:
         k = integer_argument(k, "k", 1, codes.shape[-2] or 1 if codes.dim() > 1 else MAX_CODES)
     if (rows := whole_rows(x, codes)) is not None:
@@ -71,13 +76,32 @@ def nearest(
     return search_in_blocks(x, codes, find, batched=codes.dim() == 3)
 
 
+def _nearest_in_segments(x: Data, database: Database, k: int | None, metric: int) -> Nearest:
+    outline = database.outline()
+    last_axis = () if k is None else (integer_argument(k, "k", 1, len(outline)),)
+
+    def find(rows: Tensor, _: object = None) -> tuple[Tensor, ...]:
+        if rows.numel() == 0 or rows.shape[-1:] != outline.shape[1:]:  # nothing, or the op's error
+            return search(rows, outline, None, *last_axis or (None,), metric)
+        shape = rows.shape[:-1] + last_axis
+        check_devices(rows, codebook=outline)
+        check_readable(rows, "x")
+        check_elements(shape, "a result")
+        table = rows.detach().reshape(-1, rows.shape[-1])
+        found = search_database(search, table, database, math.prod(last_axis), metric)
+        return tuple(part.view(shape) for part in found)
+
+    rows = whole_rows(x, outline)
+    return search_in_blocks(x, outline, find, False) if rows is None else Nearest(*find(rows))
+
+
 def whole_rows(x: Data, codes: Tensor) -> Tensor | None:
     """`x` for one search, or None if it is large and must be read from disk or widened."""
     if isinstance(x, Tensor):
-        is_whole = x.is_floating_point() or _is_traced() or x.numel() <= _SMALL_ELEMENTS
+        is_whole = x.is_floating_point() or is_traced() or x.numel() <= _SMALL_ELEMENTS
         return as_rows(x) if is_whole else None
     x = as_data(x, "x")
-    is_whole = _is_traced() or (
+    is_whole = is_traced() or (
         isinstance(x, np.ndarray)
         and (x.size <= _SMALL_ELEMENTS or (x.dtype.kind == "f" and is_in_memory(x)))
     )
@@ -110,10 +134,6 @@ def search_in_blocks(
             for result, output in zip(results, outputs, strict=True):
                 result[problem, span] = output
     return Nearest(*(result.view(shape + result.shape[2:]) for result in results))
-
-
-def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or is_transformed()
 
 
 # For the profiler: the rows that the screen left with more than one code to refine.

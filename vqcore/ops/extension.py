@@ -87,6 +87,11 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active()
 
 
+def is_traced() -> bool:
+    """Whether the ops are being recorded or transformed, so that no step may depend on values."""
+    return torch.compiler.is_compiling() or is_transformed() or torch.jit.is_tracing()
+
+
 def without_autocast(tensor: torch.Tensor) -> torch.autocast:
     return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 

@@ -36,6 +36,11 @@ def check_shape(shape: Sequence[int], name: str, expected: Sequence[int]) -> Non
         raise ValueError(f"{name} must have shape {tuple(expected)}, got {tuple(shape)}")
 
 
+def check_table(rows: Array, name: str) -> None:
+    if rows.ndim != 2:
+        raise ValueError(f"{name} must have two axes, (rows, d), got shape {tuple(rows.shape)}")
+
+
 def check_not_a_column(x: object, k: int) -> None:
     """A 1-D x is one row, which can make one cluster and no more."""
     if isinstance(x, Array) and x.ndim == 1 and k > 1:
@@ -45,14 +50,18 @@ def check_not_a_column(x: object, k: int) -> None:
         )
 
 
+def check_code_count(count: int, name: str) -> None:
+    if count > MAX_CODES:
+        raise ValueError(f"{name} may have at most {MAX_CODES} rows, got {count}")
+
+
 def check_centroid_format(centroids: Array) -> None:
     shape = tuple(centroids.shape)
     if len(shape) not in (2, 3):
         raise ValueError(f"centroids must have shape (K, d) or (B, K, d), got {shape}")
     if shape[-2] == 0:
         raise ValueError(f"centroids must have at least one row, got shape {shape}")
-    if shape[-2] > MAX_CODES:
-        raise ValueError(f"centroids may have at most {MAX_CODES} rows, got {shape[-2]}")
+    check_code_count(shape[-2], "centroids")
     check_row_format(centroids, "centroids")
 
 

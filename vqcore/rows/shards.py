@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from vqcore.errors import UserError
-from vqcore.rows.shard import SUFFIXES, open_shard
+from vqcore.rows.shard import SUFFIXES, Shard, open_shard
 from vqcore.rows.source import Layout, Rows
 
 
@@ -18,15 +18,14 @@ class Shards:
 
     def __init__(self, paths: Sequence[Path], key: str | None) -> None:
         self.files = [open_shard(path, key) for path in _in_natural_order(paths)]
-        first = self.files[0]
-        for shard in self.files:
-            if shard.dim != first.dim:
-                raise UserError(
-                    f"{shard.path} has rows of size {shard.dim} from row 0 on, but "
-                    f"{first.path} has rows of size {first.dim}"
-                )
+        _check_widths(self.files)
         *self.first_rows, self.count = accumulate(map(len, self.files), initial=0)
-        self.dim = first.dim
+        self.dim = self.files[0].dim
+
+    def check_apart_from(self, others: "Shards") -> None:
+        """That the two can be compared: they have one width, and no file in common."""
+        _check_widths([self.files[0], others.files[0]])
+        _in_natural_order([shard.path for shard in (*self.files, *others.files)])
 
     def rows(self, span: range, device: torch.device) -> Rows:
         """Those of the table's rows, in the narrowest floating type that serves every file."""
@@ -40,6 +39,15 @@ class Shards:
         return Rows([part for part in parts if len(part)], len(span), layout)
 
 
+def _check_widths(files: Sequence[Shard]) -> None:
+    for shard in files:
+        if shard.dim != files[0].dim:
+            raise UserError(
+                f"{shard.path} has rows of size {shard.dim} from row 0 on, but "
+                f"{files[0].path} has rows of size {files[0].dim}"
+            )
+
+
 def _in_natural_order(paths: Sequence[Path]) -> list[Path]:
     files: dict[Path, Path] = {}
     for path in paths:
@@ -50,8 +58,9 @@ def _in_natural_order(paths: Sequence[Path]) -> list[Path]:
             if not found:
                 raise UserError(f"{path} has no .npy or .safetensors file")
         for file in found:
-            if files.setdefault(file.resolve(), file) is not file:
+            if (place := file.resolve()) in files:
                 raise UserError(f"{file} is given twice")
+            files[place] = file
     return sorted(files.values(), key=_natural_key)
 
 

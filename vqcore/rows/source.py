@@ -57,10 +57,13 @@ class Rows:
         layout = self.layout._replace(dtype=dtype)
         return replace(self, layout=layout, transform=lambda rows: function(self.transform(rows)))
 
-    def blocks(self, size: int) -> Iterator[tuple[slice, Tensor]]:
-        """All the rows in order, with their places, at most `size` at a time."""
+    def blocks(self, size: int, room: Tensor | None = None) -> Iterator[tuple[slice, Tensor]]:
+        """All the rows in order, with their places, at most `size` at a time.
+
+        Blocks that need converting are written over each other in `room`, if it is given.
+        """
         start = 0
-        for rows in self._runs(size):
+        for rows in self._runs(size, room):
             yield slice(start, start + len(rows)), self.transform(rows)
             start += len(rows)
 
@@ -76,7 +79,7 @@ class Rows:
             start += len(piece)
         return taken
 
-    def _runs(self, size: int) -> Iterator[Tensor]:
+    def _runs(self, size: int, room: Tensor | None) -> Iterator[Tensor]:
         """Long pieces are cut and used where they lie. Short ones are copied together."""
         held: list[Tensor] = []
         held_rows = 0
@@ -89,12 +92,15 @@ class Rows:
                 yield torch.cat(held)
                 held, held_rows = [], 0
             if not is_short:
-                yield from (self._converted(piece[s]) for s in even_slices(0, len(piece), size))
+                for span in even_slices(0, len(piece), size):
+                    yield self._converted(piece[span], room=room)
         if held:
             yield torch.cat(held)
 
-    def _converted(self, stored: Any, copy: bool = False) -> Tensor:
+    def _converted(self, stored: Any, copy: bool = False, room: Tensor | None = None) -> Tensor:
         moved = as_tensor(stored, "x").detach().to(self.layout.device)
+        if room is not None and (moved.dtype != room.dtype or moved.stride(1) != 1):
+            return room[: len(moved)].copy_(moved)
         return moved.to(self.layout.dtype, copy=copy)
 
 

@@ -32,6 +32,7 @@ class Case:
     rows: Callable[..., Tensor]  # (N, d) or (B, N, d)
     codes: Callable[[Tensor, int], Tensor] = _centroids  # from the rows and k
     images: bool = False  # `rows` may be given the `folder` of Fashion-MNIST
+    sentences: bool = False  # `rows` may be given the `file` of their text
     stages: int = 4  # for a residual search
     metric: str = "euclidean"  # for a whole k-means run, as is the cap
     max_cluster_size: int | None = None

@@ -55,6 +55,8 @@ class Problem:
 class Call(NamedTuple):
     run: Callable[[], Any]  # the part that is timed
     setting: str | None = None  # what tuning chose
+    build_seconds: float | None = None  # of an index that was built beforehand
+    answers: Callable[[Any], Any] = lambda output: output  # what is judged, from the first output
 
 
 # Conversions and tuning, which are not timed. It takes the op's own kind of `Problem`.

@@ -11,16 +11,15 @@ from vqcore.bench.cases import Case, gaussian
 from vqcore.bench.k_means import lloyd, whole_runs
 from vqcore.bench.operation import Operation
 from vqcore.bench.quantize import mimi, residual, step
-from vqcore.bench.search import nearest
+from vqcore.bench.search import databases, joins, nearest
 from vqcore.bench.softmax import top_words, training
 from vqcore.errors import UserError
 
+_FILES = nearest, databases, joins, lloyd, whole_runs, step, residual, mimi, training, top_words
 OPERATIONS: dict[str, Operation] = {
-    name: operation
-    for file in (nearest, lloyd, whole_runs, step, residual, mimi, training, top_words)
-    for name, operation in file.OPERATIONS.items()
+    name: operation for file in _FILES for name, operation in file.OPERATIONS.items()
 }
-_TOO_LONG_FOR_ALL = "large", "index", "races"
+_TOO_LONG_FOR_ALL = "large", "index", "races", "databases", "joins"
 
 
 class Job(NamedTuple):
@@ -40,6 +39,7 @@ def plan(
     codes: int = 256,
     peers: Sequence[str] = (),
     fashion_mnist: Path | None = None,
+    sentences: Path | None = None,
 ) -> list[Job]:
     """Every mistake that can be seen before timing starts is raised here."""
     every_suite = dict.fromkeys(suite for each in OPERATIONS.values() for suite in each.suites)
@@ -66,7 +66,7 @@ def plan(
         is_wanted = op in ops or "quick" in operation.suites
         default = [next(iter(operation.suites))] if is_wanted and not custom else []
         listed = [
-            Job(op, operation, suite, _with_images(case, fashion_mnist))
+            Job(op, operation, suite, _located(case, fashion_mnist, sentences))
             for suite in dict.fromkeys(suites or default)
             for case in operation.suites.get(suite, [])
         ]
@@ -93,7 +93,9 @@ def _require_known(kind: str, given: Iterable[str], known: Collection[str]) -> N
             raise UserError(f"unknown {kind} {name!r}; choose from {', '.join(known)}")
 
 
-def _with_images(case: Case, folder: Path | None) -> Case:
+def _located(case: Case, folder: Path | None, text: Path | None) -> Case:
+    if case.sentences:
+        return replace(case, rows=partial(case.rows, file=text))
     return replace(case, rows=partial(case.rows, folder=folder)) if case.images and folder else case
 
 

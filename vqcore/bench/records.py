@@ -19,6 +19,7 @@ class Entry:
     seconds: float | None = None
     spread: float | None = None
     samples: list[float] = field(default_factory=list)
+    build_seconds: float | None = None
     peak_bytes: int | None = None
     ratio: float | None = None
     skipped: str | None = None

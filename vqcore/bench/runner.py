@@ -76,7 +76,7 @@ def _run_on(
 
 
 def _first_call(contender: Contender, problem: Problem, limit: int = 0) -> tuple[Call, Entry, Any]:
-    """Also gives what the call returned. An alarm ends the process after `limit` seconds."""
+    """Also gives the answers to judge. An alarm ends the process after `limit` seconds."""
     version, device = _import_version(contender.module), problem.x.device
     with timing.thread_limit(torch.get_num_threads()):
         timing.pause()
@@ -87,7 +87,8 @@ def _first_call(contender: Contender, problem: Problem, limit: int = 0) -> tuple
         seconds, output = timing.time_once(call.run, device)
         entry = Entry(contender.name, contender.approximate, version, samples=[seconds])
         entry.setting, entry.peak_bytes = call.setting or contender.setting, peak()
-    return call, entry, output
+        entry.build_seconds = call.build_seconds
+        return call, entry, call.answers(output)
 
 
 def _isolated_call(

@@ -28,7 +28,7 @@ def bench(
         typer.Argument(
             metavar="[OP]...",
             help="Such as nearest or lloyd; see --list. Default: all of those. "
-            "kmeans, which takes about an hour, runs only when named.",
+            "The long ones, such as kmeans, database and knn_graph, run only when named.",
         ),
     ] = None,
     suite: Annotated[
@@ -60,7 +60,10 @@ def bench(
     plot: Annotated[Path | None, typer.Option(help="Draw the ratios: .png, .svg or .pdf.")] = None,
     trace: Annotated[Path | None, typer.Option(help="Write a torch.profiler trace: .json.")] = None,
     fashion_mnist: Annotated[
-        Path | None, typer.Option(help="The folder with train-images-idx3-ubyte.gz.")
+        Path | None, typer.Option(help="The folder with its *-images-idx3-ubyte.gz files.")
+    ] = None,
+    sentences: Annotated[
+        Path | None, typer.Option(help="A text file whose lines to embed. Default: Penn Treebank.")
     ] = None,
     list_only: Annotated[
         bool, typer.Option("--list", help="Name the chosen cases, and time nothing.")
@@ -86,6 +89,7 @@ def bench(
         codes=codes,
         peers=_names(peers),
         fashion_mnist=fashion_mnist,
+        sentences=sentences,
     )
     jobs = make_jobs()
     if list_only:

@@ -31,7 +31,7 @@ def _duration(seconds: float) -> str:
     return f"{seconds:.2f} s"
 
 
-def _cells(entry: Entry, metric: str, figures: list[str]) -> list[str]:
+def _cells(entry: Entry, metric: str, figures: list[str], builds: bool) -> list[str]:
     assert entry.seconds is not None
     return [
         entry.name + " (approx.)" * entry.approximate,
@@ -42,6 +42,7 @@ def _cells(entry: Entry, metric: str, figures: list[str]) -> list[str]:
         if entry.score is None
         else format(entry.score, ".2%" if metric == "wrong_rows" else ".6g"),
         *(f"{round(entry.figures[name], 3)}" for name in figures),
+        *[_duration(entry.build_seconds or 0)] * builds,
         "" if entry.peak_bytes is None else f"{entry.peak_bytes / 2**20:.0f} MiB",
         entry.setting or "",
     ]
@@ -67,13 +68,14 @@ def result_table(result: Result) -> Group:
         return Group(_plain(title, "bold"), _plain(f"skipped: {result.skipped}"), "")
 
     figures = list(result.contenders[0].figures)
-    numbers = ["time", "spread", "ratio", result.metric, *figures, "memory"]
+    builds = result.contenders[0].build_seconds is not None
+    numbers = ["time", "spread", "ratio", result.metric, *figures, *["build"] * builds, "memory"]
     columns = (_number(name.replace("_", " ")) for name in numbers)
     table = _table(Column("", no_wrap=True), *columns, Column("setting", overflow="fold"))
     notes = [_plain(_rates_line(result.rates, result.ambiguous_share))] if result.rates else []
     for entry in result.contenders:
         if entry.skipped is None:
-            table.add_row(*map(_plain, _cells(entry, result.metric, figures)))
+            table.add_row(*map(_plain, _cells(entry, result.metric, figures, builds)))
         else:
             name = f"{entry.name} ({entry.setting})" if entry.setting else entry.name
             notes.append(_plain(f"{name}: {entry.skipped}", "dim"))

@@ -5,6 +5,7 @@ from functools import partial
 from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -24,6 +25,9 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "argmin": lambda scores: scores.argmin(-1),
 }
 _LONGEST_TREE_ROW = 8  # beyond it, a k-d tree visits nearly every code
+# A search that takes seconds is tuned on a part of its rows, or of its codes.
+_TRIAL_ROWS = {"cpu": 256, "cuda": 8192}
+TRIAL_CODES = 2048
 
 
 def expanded_scores(codes: Tensor) -> Callable[[Tensor], Tensor]:
@@ -48,6 +52,10 @@ _SCORERS: dict[str, dict[str, Callable]] = {
     "cosine": {"torch": lambda codes: _product_scores(normalize(codes, dim=-1))},
     "inner_product": {"torch": _product_scores},
 }
+
+
+def trial_rows(x: Tensor) -> Tensor:
+    return x[: _TRIAL_ROWS[x.device.type]]
 
 
 def _chunk_sizes(x: Tensor, codes: Tensor) -> set[int]:
@@ -203,12 +211,17 @@ def _torch_prepared(problem: Problem) -> Call:
     return Call(partial(make_search(problem.codebook), problem.x), setting)
 
 
-def _faiss_prepared(problem: Problem) -> Call:
+def flat_index(codes: np.ndarray) -> Any:
     import faiss
 
-    x, index = as_numpy(problem.x), faiss.IndexFlatL2(problem.x.shape[-1])
-    index.add(as_numpy(problem.codebook))
+    index = faiss.IndexFlatL2(codes.shape[1])
+    index.add(codes)
     index.sync_l2norms()
+    return index
+
+
+def _faiss_prepared(problem: Problem) -> Call:
+    x, index = as_numpy(problem.x), flat_index(as_numpy(problem.codebook))
     return tuned_faiss(lambda: index.search(x, 1)[1], len(x))
 
 

@@ -32,11 +32,19 @@ COMMANDS = {
 }
 
 EACH_RANK = """
-import json, os, sys
+import atexit, glob, json, os, sys
 import vqcore.dialogue.plots, vqcore.sentences.plots
 from vqcore.cli import main
 
 vqcore.dialogue.plots.draw_plots = vqcore.sentences.plots.draw_plots = lambda *_: {}
+
+
+@atexit.register  # so it runs after vqcore's own
+def list_threads():
+    with open(f"threads-{rank}.txt", "w") as file:
+        file.writelines(open(name).read() for name in glob.glob("/proc/self/task/*/comm"))
+
+
 rank, commands = os.environ["RANK"], json.loads(sys.argv[1])
 statuses = {key: main([w.replace("RANK", rank) for w in words]) for key, words in commands.items()}
 with open(f"statuses-{rank}.json", "w") as file:
@@ -81,6 +89,13 @@ def test_all_ranks_finish_or_fail_together(launched):
     assert messages.count("rank 1: only-0-of-1.txt") == messages.count("rank 0: empty.tsv") == 2
     assert messages.count("finished;") == len(COMMANDS) - len(failing)
     assert not any((folder / name).exists() for name in failing)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_thread_of_the_group_is_left_to_abort_the_exit(launched):
+    for rank in 0, 1:
+        threads = (launched[0] / f"threads-{rank}.txt").read_text()
+        assert threads and "gloo" not in threads
 
 
 @pytest.mark.parametrize("name", ["kmeans", "vq", "dvq-ema", "mle"])

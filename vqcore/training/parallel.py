@@ -4,6 +4,7 @@ The steps are those of one process, so a run may be resumed on another number of
 """
 
 import atexit
+import gc
 import os
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # imported any later, its defaults would hold the group for ever
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -37,8 +39,14 @@ def join_ranks(device_name: str) -> tuple[Ranks, torch.device]:
                 raise UserError(f"under torchrun each process takes its own GPU, not {device}")
             torch.cuda.set_device(pick_device(f"cuda:{os.environ['LOCAL_RANK']}"))
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_LONGEST_WAIT)
-        atexit.register(dist.destroy_process_group)
+        atexit.register(_leave_ranks)
     return Ranks(dist.group.WORLD), device
+
+
+def _leave_ranks() -> None:
+    """The group's threads end with its last reference. One left running can abort the exit."""
+    gc.collect()
+    dist.destroy_process_group()
 
 
 def own_part(items: Any, ranks: Ranks) -> Any:

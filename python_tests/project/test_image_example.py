@@ -35,6 +35,7 @@ def test_each_layer_has_a_row_for_each_number_of_steps(monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("layer", ["vector", "residual"])
 def test_the_defaults_are_level_with_the_other_library(layer, monkeypatch, capsys):
-    flags = f"--data digits --steps 100 400 --seeds 0 1 2 --layers {layer} library-{layer}"
+    seeds = " ".join(map(str, range(10)))  # at 100 steps one seed's error is 7 times another's
+    flags = f"--data digits --steps 100 400 --seeds {seeds} --layers {layer} library-{layer}"
     errors = [float(row[3]) for row in printed_rows(flags.split(), monkeypatch, capsys)]
     assert errors[0] <= errors[2] and errors[1] <= errors[3]

@@ -12,7 +12,7 @@ constexpr int64_t kMaxBlocks = 4096;
 
 // One team a row. Each block writes its total distance and its number of kept rows.
 template <class Real>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, 3)
     gather_kernel(QuantizeParams params, double* block_distances, double* block_rows) {
   const Rows& x = params.x;
   double distances = 0, rows = 0;

@@ -31,17 +31,28 @@ struct TeamInOrder {
   }
 
  private:
-  using Terms = Strip<double>;
+  // A step takes a quad from each member, and no wider load. The chain of additions sets the pace,
+  // and whole strips, inlined for every sum of every metric, would double the time to compile.
+  static constexpr int kStep = 4 * kTeam;
+
+  // Zeros past the vector's end.
+  static VQ_DEVICE Quad<double> load_quad(const Vector& vector, int64_t start) {
+    const int64_t first = start + 4 * member();
+    const int width = int(lesser<int64_t>(vector.dim - first, 4));
+    Quad<double> quad;
+    with_elements<Real>(vector.dtype, [&](auto element) {
+      const auto* from = static_cast<const decltype(element)*>(vector.data);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) quad.at[i] = i < width ? widen<double>(from[first + i]) : 0;
+    });
+    return quad;
+  }
 
   // The running sum passes from member to member, which keeps it in index order.
-  static VQ_DEVICE double add_in_order(double total, const Terms& terms) {
-#pragma unroll
-    for (int i = 0; i < Terms::kSize; i += 4) {
+  static VQ_DEVICE double add_in_order(double total, const Quad<double>& terms) {
 #pragma unroll 1
-      for (int turn = 0; turn < kTeam; ++turn) {
-        total = total + terms.at[i] + terms.at[i + 1] + terms.at[i + 2] + terms.at[i + 3];
-        total = from_member(total, turn);
-      }
+    for (int turn = 0; turn < kTeam; ++turn) {
+      total = from_member(total + terms.at[0] + terms.at[1] + terms.at[2] + terms.at[3], turn);
     }
     return total;
   }
@@ -49,11 +60,12 @@ struct TeamInOrder {
   template <class Term>
   static VQ_DEVICE double sum(const Vector& a, const Vector& b, Term term) {
     double total = 0;
-    for (int64_t start = 0; start < a.dim; start += Terms::kWidth) {
-      Terms terms = load_strip<double>(a, start);
-      const Terms other = load_strip<double>(b, start);
+#pragma unroll 1
+    for (int64_t start = 0; start < a.dim; start += kStep) {
+      Quad<double> terms = load_quad(a, start);
+      const Quad<double> other = load_quad(b, start);
 #pragma unroll
-      for (int i = 0; i < Terms::kSize; ++i) terms.at[i] = term(terms.at[i], other.at[i]);
+      for (int i = 0; i < 4; ++i) terms.at[i] = term(terms.at[i], other.at[i]);
       total = add_in_order(total, terms);
     }
     return total;
@@ -61,8 +73,9 @@ struct TeamInOrder {
 
   static VQ_DEVICE double norm(const Vector& vector, double scale) {
     double total = 0;
-    for (int64_t start = 0; start < vector.dim; start += Terms::kWidth) {
-      Terms terms = load_strip<double>(vector, start);
+#pragma unroll 1
+    for (int64_t start = 0; start < vector.dim; start += kStep) {
+      Quad<double> terms = load_quad(vector, start);
 #pragma unroll
       for (double& term : terms.at) term = (term * scale) * (term * scale);
       total = add_in_order(total, terms);
@@ -72,8 +85,9 @@ struct TeamInOrder {
 
   static VQ_DEVICE double peak(const Vector& vector) {
     double largest = 0;
-    for (int64_t start = 0; start < vector.dim; start += Terms::kWidth) {
-      const Terms values = load_strip<double>(vector, start);
+#pragma unroll 1
+    for (int64_t start = 0; start < vector.dim; start += kStep) {
+      const Quad<double> values = load_quad(vector, start);
 #pragma unroll
       for (double value : values.at) largest = greater(largest, fabs(value));
     }

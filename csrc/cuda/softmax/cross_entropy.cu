@@ -1,4 +1,4 @@
-// The hierarchical softmax's loss. A block takes a tile of one class's rows through both levels.
+// The hierarchical softmax's loss. A block takes a tile of one class's rows through one level.
 #include "cuda/k_means/statistics.h"
 #include "cuda/runtime/ops.h"
 #include "cuda/softmax/softmax.h"
@@ -54,9 +54,11 @@ VQ_DEVICE Real level_loss(const CrossEntropyParams& params, const SoftmaxGroups&
   return -normalizer.log_prob(answer_logit);
 }
 
-template <class Element>
+// The word level adds to what the class level wrote. A loop over both would spill registers.
+template <class Element, class Real = RealOf<Element>>
 __global__ void __launch_bounds__(kBlock, kSoftmaxBlocks)
-    row_losses_kernel(CrossEntropyParams params, SoftmaxGroups groups, Dtype dtype, void* losses) {
+    row_losses_kernel(CrossEntropyParams params, SoftmaxGroups groups, Level level, Dtype dtype,
+                      void* losses) {
   using Shared = RowTileShared<Element>;
   Shared& shared = shared_memory<Shared>();
   const SoftmaxGroups::Tile tile = groups.tile(blockIdx.x, Shared::kRows);
@@ -65,15 +67,13 @@ __global__ void __launch_bounds__(kBlock, kSoftmaxBlocks)
   if (threadIdx.x < Shared::kRows) shared.rows[threadIdx.x] = groups.row(rows, threadIdx.x);
   __syncthreads();
 
-  RealOf<Element> loss = 0;
-#pragma unroll 1
-  for (int level = 0; level < kLevels; ++level) {
-    loss += level_loss<Element>(params, groups, int(rows.size),
-                                groups.outcomes(Level(level), tile.cluster - groups.classes));
-  }
-  if (team_in_block() < rows.size && member() == 0) {
-    store_element<double>(losses, dtype, shared.rows[team_in_block()], loss);
-  }
+  const Real loss = level_loss<Element>(params, groups, int(rows.size),
+                                        groups.outcomes(level, tile.cluster - groups.classes));
+  if (team_in_block() >= rows.size || member() > 0) return;
+  const int64_t row = shared.rows[team_in_block()];
+  const Real before =
+      level == kClassLevel ? 0 : Real(load_element<double>({losses, dtype, 0}, row));
+  store_element<double>(losses, dtype, row, before + loss);
 }
 
 // One block.
@@ -92,8 +92,10 @@ void cross_entropy(const CrossEntropyParams& params, Runtime& runtime) {
   const auto find_losses = [&](Dtype dtype, void* losses) {
     with_product_type(params.layer, [&](auto element) {
       using Shared = RowTileShared<decltype(element)>;
-      launch(row_losses_kernel<decltype(element)>, sort.groups().max_tiles(Shared::kRows), kBlock,
-             sizeof(Shared), runtime.stream(), params, sort.groups(), dtype, losses);
+      for (const Level level : {kClassLevel, kWordLevel}) {
+        launch(row_losses_kernel<decltype(element)>, sort.groups().max_tiles(Shared::kRows), kBlock,
+               sizeof(Shared), runtime.stream(), params, sort.groups(), level, dtype, losses);
+      }
     });
   };
   if (params.targets.reduction == Reduction::kNone) {

@@ -60,7 +60,7 @@ class Settings:
 
     pretrain_epochs: int = setting(0, "Epochs as a continuous autoencoder.")
     epochs: int = setting(2, "Epochs of quantized training.", low=1)
-    frozen_epochs: int = setting(2, "Further epochs of the generator on the final codes.")
+    frozen_epochs: int = setting(5, "Further epochs of the generator on the final codes.")
     prior_epochs: int = setting(1, "Epochs of the prior.", low=1)
     patience: int = setting(3, "End a stage after this many epochs with no gain; 0 never does.")
     batch_size: int = setting(48, "Sentences in a batch.", low=1)

@@ -64,9 +64,9 @@ class WordEncoder(nn.Module):
 class ContextEncoder(nn.Module):
     """Spends a code on what the earlier words do not tell.
 
-    From those an LSTM guesses each word's vector, which fades as far as the guess was right, and it
-    learns to scale and shift what is left. A linear layer joins every C such vectors. From the
-    quantizer's gradient alone it would learn next to no use of context, hence the guesses' loss.
+    From those an LSTM guesses each word's vector. What the guess leaves over fades as far as the
+    guess was right, and a linear layer joins every C such vectors. From the quantizer's gradient
+    alone the LSTM would learn next to no use of context, hence the guesses' loss.
     """
 
     def __init__(self, settings: Settings, num_words: int) -> None:
@@ -74,7 +74,7 @@ class ContextEncoder(nn.Module):
         size, self.compression = settings.encoder_size, settings.compression
         self.embedding = nn.Embedding(num_words, size)
         self.lstm = LSTM(size, size, batch_first=True)
-        self.modulation = nn.Linear(size, 3 * size)
+        self.guess = nn.Linear(size, size)
         self.projection = nn.Linear(self.compression * size, settings.latent_size, bias=False)
         nn.init.orthogonal_(self.projection.weight)
 
@@ -102,10 +102,10 @@ class ContextEncoder(nn.Module):
         x = self.embedding(_filled_up(tokens, lengths, self.compression))  # (B, S * C, E)
         words = x.detach()  # or they would all move to where they are easy to guess
         states, _ = self.lstm(F.pad(words[:, :-1], (0, 0, 1, 0)))
-        guess, scale, shift = self.modulation(states).to(x.dtype).chunk(3, -1)
+        guess = self.guess(states).to(x.dtype)
         errors = (guess - words).square().mean(-1)[length_mask(lengths, x.shape[1])]
         expected = (guess.detach() * words).sum(-1) / words.square().sum(-1).clamp_min(1e-12)
-        x = x * (-_FADING * expected.clamp(0, 1)).exp()[..., None] * (1 + scale) + shift
+        x = (x - guess) * (-_FADING * expected.clamp(0, 1)).exp()[..., None]
         x = self.projection(x.view(len(x), -1, self.projection.in_features)).to(words.dtype)
         # At a free length, the vectors would grow away from their codes between two clusterings.
         vectors = F.rms_norm(x, x.shape[2:], eps=1e-6)

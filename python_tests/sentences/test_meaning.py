@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import runpy
 import shutil
 import sys
@@ -264,4 +265,6 @@ def test_the_default_encoder_knows_a_paraphrase():
     vectors = encoder.embed(lines, QUIET)
     assert vectors[0] @ vectors[1] > 0.7 > 0.4 > vectors[0] @ vectors[2]
     again = pretrained.PretrainedEncoder.matching(encoder.identity, CPU)
-    assert encoder.identity.revision and torch.equal(again.embed(lines, QUIET), vectors)
+    assert re.fullmatch("[0-9a-f]{40}", encoder.identity.revision)
+    assert again.identity.revision == encoder.identity.revision
+    assert torch.equal(again.embed(lines, QUIET), vectors)

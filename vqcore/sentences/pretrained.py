@@ -137,7 +137,11 @@ class PretrainedEncoder:
         )
         digest = hashlib.sha256(json.dumps([digests, vocabulary]).encode()).hexdigest()
         [probe] = self.embed([_PROBE], Progress(False)).tolist()
-        commit = getattr(model.config, "_commit_hash", None)
+        # The Hub's cache keeps each commit's files in a folder of that name.
+        config = transformers.utils.cached_file(
+            source, transformers.CONFIG_NAME, revision=revision, local_files_only=True
+        )
+        commit = None if Path(source).is_dir() else Path(config).parent.name
         return Identity(source, commit, len(probe), digest, probe[:_PROBE_SIZE])
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -58,6 +59,7 @@ DEVICES = {
 def build(target):
     """The path of one of CMakeLists.txt's libraries, brought up to date."""
     settings = {
+        "CMAKE_MAKE_PROGRAM": shutil.which("ninja"),  # the last build's may have been temporary
         "SANITIZE": SANITIZE,
         "COVERAGE": COVERAGE,
         "VECTORS": _VECTORS.get(torch.backends.cpu.get_cpu_capability(), ""),

@@ -180,7 +180,8 @@ void access(Actor actor, Kind kind, const void* address, size_t bytes, bool is_s
 
 }  // namespace emulator::races
 
-// What -fsanitize=thread makes a kernel call before each access.
+// What -fsanitize=thread makes a kernel call before each access. Under any sanitizer, GCC declares
+// these itself, so the types must be its own.
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -197,18 +198,20 @@ HOOKS(4)
 HOOKS(8)
 HOOKS(16)
 
-void __tsan_read_range(void* address, size_t bytes) { NOTE(kRead, bytes); }
-void __tsan_write_range(void* address, size_t bytes) { NOTE(kWrite, bytes); }
+void __tsan_read_range(void* address, long bytes) { NOTE(kRead, bytes); }
+void __tsan_write_range(void* address, long bytes) { NOTE(kWrite, bytes); }
 void __tsan_init() {}
 void __tsan_vptr_update(void*, void*) {}
 
 // The host's shared pointers and static variables.
-int __tsan_atomic32_fetch_add(int* address, int value, int order) {
-  return __atomic_fetch_add(address, value, order);
+uint32_t __tsan_atomic32_fetch_add(volatile void* address, uint32_t value, int order) {
+  return __atomic_fetch_add(static_cast<volatile uint32_t*>(address), value, order);
 }
-char __tsan_atomic8_load(const char* address, int order) { return __atomic_load_n(address, order); }
-int64_t __tsan_atomic64_load(const int64_t* address, int order) {
-  return __atomic_load_n(address, order);
+uint8_t __tsan_atomic8_load(const volatile void* address, int order) {
+  return __atomic_load_n(static_cast<const volatile uint8_t*>(address), order);
+}
+uint64_t __tsan_atomic64_load(const volatile void* address, int order) {
+  return __atomic_load_n(static_cast<const volatile uint64_t*>(address), order);
 }
 }
 #pragma GCC visibility pop

@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kMaxBlocks = 4096;
 
 // One team a row. Each block writes its total distance and its number of kept rows.
+// Left to choose, ptxas fits a fourth block on a multiprocessor, and spills for it.
 template <class Real>
 __global__ void __launch_bounds__(kBlock, 3)
     gather_kernel(QuantizeParams params, double* block_distances, double* block_rows) {
